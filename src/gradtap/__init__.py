@@ -1,0 +1,11 @@
+"""See, explain, change and watch the backward pass of an unmodified PyTorch model."""
+
+from gradtap._calls.call import Call
+from gradtap._errors import GradtapError, GradtapWarning
+from gradtap._findings import Finding
+from gradtap._load import load
+from gradtap._tap import tap
+from gradtap._trace import Trace, trace
+
+__version__ = "0.1.0"
+__all__ = ["Call", "Finding", "GradtapError", "GradtapWarning", "Trace", "load", "tap", "trace"]

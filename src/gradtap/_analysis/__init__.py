@@ -1,0 +1,1 @@
+"""Reads records and draws conclusions. Nothing here touches a live graph."""

@@ -1,0 +1,98 @@
+"""Gives modules and parameters the names that users know them by."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor, nn
+
+from gradtap import _torch
+from gradtap._errors import GradtapError
+
+Model = nn.Module | Mapping[str, nn.Module] | None
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def walk(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """`named_modules()` without wrappers and their prefixes. A shared module comes once for each parent's name for it."""
+    pending, opened = [(prefix, root)], set()
+    while pending:
+        name, module = pending.pop()
+        while (inner := _torch.wrapped(module)) is not None:
+            module = inner
+        yield name, module
+        if id(module) not in opened:
+            opened.add(id(module))
+            pending.extend((join(name, key), child) for key, child in reversed(_torch.children(module).items()))
+
+
+def _roots(model: Model) -> dict[str, nn.Module]:
+    if model is None:
+        return {}
+    if isinstance(model, nn.Module):
+        return {"": model}
+    if isinstance(model, Mapping) and model and all(isinstance(module, nn.Module) for module in model.values()):
+        return {str(key): module for key, module in model.items()}
+    got = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+    raise GradtapError(
+        f"The model must be an nn.Module, a dict of them such as {{'G': G, 'D': D}}, or None; got {got}. "
+        "With None, the outermost modules that run are followed."
+    )
+
+
+class Names:
+    """The modules that are followed. Those met only while running are held weakly."""
+
+    def __init__(self, model: Model) -> None:
+        self._given = _roots(model)
+        self.open_ended = model is None
+        self.aliases: list[tuple[str, nn.Module]] = []  # every name of every given module
+        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary(self._given)
+        self._classes: Counter[str] = Counter()
+        for prefix, root in self._given.items():
+            self.aliases.extend(walk(root, prefix))
+        for name, module in self.aliases:
+            self._names.setdefault(module, name)
+
+    def get(self, module: nn.Module) -> str | None:
+        return self._names.get(module)
+
+    def of(self, module: nn.Module, *, inside: bool) -> str | None:
+        """The name of a module that starts to run, `inside` a followed call or not; None if it is not followed."""
+        name = self._names.get(module)
+        if name is not None or not (inside or self.open_ended) or _torch.wrapped(module) is not None:
+            return name
+        name = getattr(module, "original_name", type(module).__name__)
+        if not inside and next(module.parameters(), None) is not None:
+            # Two models of one class must not share their parameters' names.
+            self._classes[name] += 1
+            name = name if self._classes[name] == 1 else f"{name}_{self._classes[name]}"
+            self._roots[name] = module
+        for path, member in walk(module, name):
+            self._names.setdefault(member, path)
+        return name
+
+    def roots(self) -> dict[str, nn.Module]:
+        return dict(self._roots)
+
+    def modules(self) -> list[tuple[str, nn.Module]]:
+        return [(name, module) for module, name in self._names.items()]
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Each parameter once, under its first name."""
+        found: dict[str, Tensor] = {}
+        seen = set()
+        for path, module in self.modules():
+            for key, parameter in _torch.own_parameters(module).items():
+                if id(parameter) not in seen:
+                    seen.add(id(parameter))
+                    name, copies = join(path, key), 1
+                    while name in found:  # modules made inside a forward share their class's name
+                        copies += 1
+                        name = join(f"{path}#{copies - 1}", key)
+                    found[name] = parameter
+        return found

@@ -1,0 +1,87 @@
+"""Finds the source line that is running."""
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from gradtap import _torch
+from gradtap._records import Site
+
+_HIDDEN, _LIBRARY, _USER = range(3)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DEMO = os.path.join(_PACKAGE, "_demo.py")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@functools.cache
+def _owner(file: str) -> int:
+    if file == _DEMO:
+        return _USER
+    if file.startswith((_torch.TORCH_DIRECTORY, _PACKAGE, "<frozen")):
+        return _HIDDEN
+    if "site-packages" in file or "dist-packages" in file:
+        return _LIBRARY
+    return _HIDDEN if file.startswith(_STANDARD_LIBRARY) else _USER
+
+
+def is_hidden(frame: FrameType) -> bool:
+    """Whether the frame is torch's, gradtap's or Python's own."""
+    return _owner(frame.f_code.co_filename) == _HIDDEN
+
+
+def is_launcher(frame: FrameType) -> bool:
+    """Whether the frame is the one from which `gradtap run` starts a script: above it nothing is the user's."""
+    return frame.f_code.co_name == "_execute_script" and is_hidden(frame)
+
+
+@functools.lru_cache(maxsize=4096)
+def _site(code: CodeType, file: str, line: int, caller: Site | None) -> Site:
+    # `code` is in the key so that a notebook cell or a reloaded file that changed is read again.
+    linecache.checkcache(file)
+    return Site(file, line, code.co_name, linecache.getline(file, line).strip(), caller)
+
+
+def site_of(frame: FrameType, caller: Site | None = None) -> Site:
+    return _site(frame.f_code, frame.f_code.co_filename, frame.f_lineno or 0, caller)
+
+
+def definition(function: Callable[..., Any]) -> Site | None:
+    """Where a function, or a callable object, is defined."""
+    function = getattr(function, "func", function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return None if code is None else _site(code, code.co_filename, code.co_firstlineno, None)
+
+
+def locate(
+    stop: FrameType | None = None,
+    known: Site | None = None,
+    passed: Callable[[FrameType], None] | None = None,
+    start: FrameType | None = None,
+) -> Site | None:
+    """The innermost line outside torch and gradtap, with the user's nearest line if that one is a library's.
+
+    The search ends at the frame `stop`, whose own answer is `known`, so its cost doesn't grow with nesting.
+    `passed` is shown each frame on the way.
+    """
+    library = None
+    frame: FrameType | None = start or sys._getframe(1)
+    while frame is not None and frame is not stop:
+        owner = _owner(frame.f_code.co_filename)
+        if passed is not None:
+            passed(frame)
+        if owner == _USER:
+            return site_of(frame) if library is None else site_of(library, site_of(frame))
+        if owner == _LIBRARY and library is None:
+            library = frame
+        elif owner == _HIDDEN and is_launcher(frame):
+            break
+        frame = frame.f_back
+    if library is None:
+        return known
+    caller = known and (known.caller or (known if _owner(known.file) == _USER else None))
+    return site_of(library, caller)

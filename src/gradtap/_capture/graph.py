@@ -1,0 +1,193 @@
+"""gradtap's picture of the autograd graph. It holds no node and no tensor, so it keeps nothing alive.
+
+Autograd numbers its nodes in the order they are made, and that number serves as the time. A call is then an
+interval of time, and each of its gradients is a `Port`: the sum of what the nodes made in some interval send to
+one tensor. For an input that interval is the call itself; for an output it is everything after the call.
+"""
+
+import bisect
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gradtap import _torch
+from gradtap._calls.tracker import TensorTable
+from gradtap._records import Side, Site
+
+if TYPE_CHECKING:
+    from gradtap._capture.views import Carrier, Window
+
+
+@dataclass(eq=False, slots=True)
+class Application:
+    """What was seen of one `autograd.Function.apply` from inside its forward."""
+
+    site: Site | None
+    met: bool = False  # whether its arguments have been looked at
+    calls: list[tuple[str, int]] = field(default_factory=list)  # by name: a recomputation may run them again
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """Forward code on one thread: the traced block, or the backward of a custom Function, which may recompute."""
+
+    start: int
+    function: "Node | None" = None
+    running: bool = True
+    frames: list[Any] = field(default_factory=list)  # the calls under way
+    applications: dict[int, Application] = field(default_factory=dict)  # by time
+    unmatched: dict[str, list[int]] = field(default_factory=dict)  # the function's calls, by name, last first
+    escapes: dict["Slot", "Port"] = field(default_factory=dict)  # gradient sent to tensors from outside
+    _times: list[int] = field(default_factory=list)
+    _owners: list[tuple[int | None, int | None]] = field(default_factory=list)
+
+    def mark(self, time: int, call: int | None, op: int | None = None) -> None:
+        """From `time` on, new nodes belong to this call, and to this op if one is running."""
+        self._times.append(time)
+        self._owners.append((call, op))
+
+    def owner(self, time: int) -> tuple[int | None, int | None]:
+        index = bisect.bisect_right(self._times, time)
+        return self._owners[index - 1] if index else (None, None)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    scope: Scope
+    time: int
+    op: int | None = None
+    slots: dict[int, "Slot"] = field(default_factory=dict)
+    visible: bool = False  # it made a tensor that the user's code held
+    carriers: dict[int, list["Carrier"]] | None = None  # by edge: views that this node's gradient stands for
+    parents: list["Slot"] | None = None  # once explored
+
+
+@dataclass(eq=False, slots=True)
+class Port:
+    slot: "Slot"
+    scope: Scope
+    call: int  # -1 for the port that gathers what escapes from a scope
+    side: Side
+    keys: list[str]
+    opens: float
+    closes: float = math.inf
+    outer: "Port | None" = None  # the port on the same tensor that was open when this one opened
+    before_hooks: bool = True  # whether it is upstream of the tensor's native hooks
+    unknown: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One value in the graph: a tensor between two in-place writes."""
+
+    node: Node | None
+    dtype: torch.dtype | None = None  # of a leaf
+    value: int | None = None
+    hooked: bool = False
+    shared: bool = False  # more than one node has stood for it
+    hidden_use: Scope | None = None  # used inside a Function of this scope without being passed to it
+    window: "Window | None" = None  # for a view: its place in its base,
+    source: "tuple[Slot, int] | None" = None  # and what it was made from, and when
+    taps: list[Port] = field(default_factory=list)
+    ports: dict[Scope, list[Port]] = field(default_factory=dict)
+
+    def open(self, port: Port) -> Port:
+        ports = self.ports.setdefault(port.scope, [])
+        port.outer = ports[-1] if ports else None
+        while port.outer is not None and port.outer.closes != math.inf:
+            port.outer = port.outer.outer
+        ports.append(port)
+        return port
+
+    def close(self, port: Port, time: int) -> None:
+        """Close `port` and those opened inside it: a tensor handed back to a call ends with that call."""
+        inner: Port | None = self.ports[port.scope][-1]
+        while inner is not None:
+            inner.closes = min(inner.closes, time)
+            if inner is port:
+                break
+            inner = inner.outer
+
+    def ports_at(self, scope: Scope, time: float) -> Iterator[Port]:
+        """The ports of `scope` that count what a node made at `time` sends here."""
+        ports = self.ports.get(scope)
+        if ports:
+            index = bisect.bisect_right(ports, time, key=lambda port: port.opens)
+            port = ports[index - 1] if index else None
+            while port is not None:
+                if time < port.closes:
+                    yield port
+                port = port.outer
+
+
+class Graph:
+    """Finds the `Node` and `Slot` of a live node or tensor. A node carries its own, in its `metadata`."""
+
+    def __init__(self) -> None:
+        self.leaves: TensorTable[Slot] = TensorTable()
+        self._key = object()
+        self._tagged: list[dict[object, Node]] = []
+
+    def known(self, grad_fn: _torch.GradFn) -> Node | None:
+        return grad_fn.metadata.get(self._key)
+
+    def node(self, grad_fn: _torch.GradFn, scope: Scope) -> Node:
+        """`scope` is where the node was met; it was made there or in a scope around it."""
+        metadata = grad_fn.metadata
+        node = metadata.get(self._key)
+        if node is None:
+            time = _torch.sequence_number(grad_fn)
+            while time < scope.start and scope.function is not None:
+                scope = scope.function.scope
+            node = metadata[self._key] = Node(scope, time)
+            self._tagged.append(metadata)
+        return node
+
+    def edge(self, grad_fn: _torch.GradFn, index: int, scope: Scope) -> Slot:
+        leaf = _torch.leaf_of(grad_fn)
+        if leaf is not None:
+            return self.leaf(leaf)
+        node = self.node(grad_fn, scope)
+        slot = node.slots.get(index)
+        if slot is None:
+            slot = node.slots[index] = Slot(node)
+        return slot
+
+    def leaf(self, tensor: Tensor) -> Slot:
+        slot = self.leaves.get(tensor)
+        if slot is None:
+            slot = Slot(None, tensor.dtype, hooked=_torch.has_hooks(tensor))
+            self.leaves.set(tensor, slot)
+        return slot
+
+    def slot(self, tensor: Tensor, scope: Scope) -> Slot:
+        """The slot of a tensor that requires a gradient. Views that may be stale go through `Views.slot`."""
+        grad_fn = tensor.grad_fn
+        if grad_fn is None:
+            return self.leaf(tensor)
+        slot = self.edge(grad_fn, tensor.output_nr, scope)
+        assert slot.node is not None
+        slot.node.visible = True
+        return slot
+
+    def explore(self, start: _torch.GradFn, scope: Scope) -> None:
+        """Note the parents of `start` and of all nodes before it, while they are still alive."""
+        pending = [(start, scope)]
+        while pending:
+            grad_fn, scope = pending.pop()
+            if grad_fn is not None and _torch.leaf_of(grad_fn) is None:
+                node = self.node(grad_fn, scope)
+                if node.parents is None:
+                    edges = [edge for edge in grad_fn.next_functions if edge[0] is not None]
+                    node.parents = [self.edge(*edge, node.scope) for edge in edges]
+                    pending.extend((parent, node.scope) for parent, _ in edges)
+
+    def clear(self) -> None:
+        for metadata in self._tagged:
+            metadata.pop(self._key, None)
+        self._tagged.clear()
+        self.leaves.clear()

@@ -1,0 +1,213 @@
+"""Puts the parts of capture together for one trace, and takes them all away again."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from gradtap import _torch
+from gradtap._calls.names import Model, Names
+from gradtap._calls.selectors import Selector, Where
+from gradtap._capture.backward import Backward
+from gradtap._capture.calls import Calls
+from gradtap._capture.graph import Scope
+from gradtap._capture.modules import Modules
+from gradtap._capture.ops import Ops
+from gradtap._capture.request import Request
+from gradtap._capture.results import Results
+from gradtap._capture.state import Keep, State
+from gradtap._capture.wiring import Wiring
+from gradtap._errors import listed
+from gradtap._records import PassRecord
+
+OPEN: list["Recorder"] = []
+
+
+def _stop_in_child() -> None:
+    for recorder in OPEN:  # a data loader's worker inherits the mode and the hooks
+        recorder.state.active = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)
+
+
+class Recorder:
+    def __init__(self, model: Model, where: Where, keep: Keep, *, verify: bool = False) -> None:
+        names = Names(model)
+        self.state = State(names, Selector(where, names), keep)
+        self.calls = Calls(self.state)
+        self.ops = Ops(self.state, self.calls)
+        self.ops.on_backward = self._backward
+        self.ops.on_limit = self._stop
+        self.after_pass: Callable[[], None] | None = None
+        self.passes: list[Results] = []  # those under way, outermost first
+        _torch.eager.acquire()
+        self.modules = Modules(self.state, self.calls, self.ops)
+        _torch.push_mode(self.ops)
+        OPEN.append(self)
+
+    def tap(self, tensor: Tensor, name: str) -> int | None:
+        scope = self.state.scope()
+        if scope is None or (scope.function is not None and _torch.in_recomputation(sys._getframe())):
+            return None
+        with _torch.unseen(grad=True):
+            return self.calls.tap(scope, tensor, name)
+
+    def _backward(self, scope: Scope, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        state = self.state
+        request = Request.of(function, args, kwargs)
+        if request.batched:
+            state.note("A backward with is_grads_batched=True (as in a vectorised Jacobian) was not traced.")
+            return function(*args, **kwargs)
+        with _torch.unseen():
+            wiring = Wiring(state, scope, request)
+            nested = self._continues_pass(scope, request, wiring)
+            record = PassRecord(state.locate(scope), request.function, request.targets is not None)
+            results = self.passes[-1] if nested else Results(state, record)
+            backward = Backward(state, self.ops, request, wiring, results)
+            backward.attach()
+            for observer in self.ops.observers:
+                observer.before_backward(scope, backward)
+        self.passes.append(results)
+        error = None
+        try:
+            return function(*args, **kwargs)
+        except BaseException as raised:
+            error = raised
+            results.record.error = f"{type(raised).__name__}: {str(raised).strip()[:300]}"
+            raise
+        finally:
+            self.passes.remove(results)
+            with _torch.unseen():
+                backward.detach(failed=error is not None)
+                if not nested and state.active:
+                    results.finish()
+                    if error is None:
+                        results.note_parameters()
+                for observer in self.ops.observers if state.active else ():
+                    observer.after_backward(backward, error)
+            if error is None and not self.passes and self.after_pass is not None:
+                self.after_pass()
+            del error
+
+    def _continues_pass(self, scope: Scope, request: Request, wiring: Wiring) -> bool:
+        """A backward inside a custom backward is part of the outer pass, unless its gradients are only looked at."""
+        if scope.function is None or not self.passes:
+            return False
+        if request.function == "backward":
+            return True
+        recomputed = all(wire.slot.node is not None and wire.slot.node.scope is scope for wire, _ in wiring.seeds)
+        return recomputed and not any(port in self.passes[-1].filled for port in wiring.routes)
+
+    def _stop(self) -> None:
+        self.state.active = False
+        self.modules.remove()
+
+    def close(self) -> list[str]:
+        """Detach from everything, and return what the user should be warned of."""
+        state = self.state
+        self._stop()
+        if _torch.remove_mode(self.ops) is None:
+            _remove_later(self.ops)
+        _torch.eager.release()
+        OPEN.remove(self)
+        try:
+            with _torch.unseen():
+                return self._review()
+        finally:
+            state.graph.clear()
+            state.views.clear()
+            state.main.frames.clear()
+            self.calls.clear()
+
+    def _review(self) -> list[str]:
+        state = self.state
+        bypassed = self.bypassed()
+        self.diagnose()
+        state.record.idle = self.idle()
+        warnings = []
+        if self.modules.scripted:
+            warnings.append(
+                f"{listed(self.modules.scripted)} is a scripted module, whose insides run outside Python: its own "
+                "gradients are traced, but not its submodules or source lines. Trace the model before "
+                "torch.jit.script or torch.jit.trace to see them."
+            )
+        if self.modules.skipped_without_grad and not state.record.calls:
+            warnings.append(
+                "The model ran under torch.no_grad() or inference mode, so it built no graph and has no gradients to "
+                "trace. Run it with gradients enabled, or pass keep='all' to record forward values alone."
+            )
+        elif not state.record.passes and state.kept.keep != "all":
+            warnings.append(
+                "No backward pass ran while the trace was open, so there are no gradients. Call loss.backward() "
+                "inside the block and on its thread, or pass keep='all' to record forward values alone."
+            )
+        elif not state.selector.everything:
+            warnings.extend(state.selector.complaints(bypassed, self.ops.fused))
+        elif state.names.aliases and not state.record.calls and not bypassed:
+            warnings.append(
+                "The model did not run while the trace was open. Put the forward inside the block too, and check "
+                "that it is this model that runs, not a copy."
+            )
+        for name, reason in list(bypassed.items())[:1]:
+            others = f" The same holds for {len(bypassed) - 1} more." if len(bypassed) > 1 else ""
+            state.note(f"{name or 'The model'!r} never ran as a module: {reason}{others}")
+        for warning in warnings:
+            state.note(warning)
+        return warnings
+
+    def diagnose(self) -> None:
+        """Bring the record's findings up to date."""
+
+    def idle(self) -> dict[str, str]:
+        """The modules with no call, and why."""
+        bypassed = self.bypassed()
+        called = {id(target) for target in self.state.kept.targets.values()}
+        idle = [(name, module) for name, module in self.state.names.modules() if id(module) not in called]
+        return {name: bypassed.get(name) or _why_idle(module, self.modules) for name, module in idle}
+
+    def bypassed(self) -> dict[str, str]:
+        """The modules that did work without being called, and how."""
+        state = self.state
+        users = {slot: op for op, operands in state.operands.items() for slot in operands if slot.node is None}
+        found = {}
+        for name, module in state.names.modules():
+            if id(module) in self.modules.ran or isinstance(module, _CONTAINERS):
+                continue
+            slots = [state.graph.leaves.get(parameter) for parameter in _torch.own_parameters(module).values()]
+            op = next((state.record.ops[users[slot]] for slot in slots if slot in users and not slot.ports), None)
+            if id(module) in state.called_directly:
+                found[name] = "its .forward() was called directly, which skips all hooks. Call module(x) instead."
+            elif op is not None:
+                at = f" at {op.site.label}" if op.site else ""
+                found[name] = f"its parameters went straight to {op.name}{at}. They still have rows."
+        return found
+
+
+def _remove_later(mode: Ops) -> None:
+    """Closed from inside a torch function, the mode is off the stack, and torch will put it back afterwards."""
+
+    def retry(*_: object) -> None:
+        if _torch.graph_task() == -1:
+            _torch.remove_mode(mode)
+            handle.remove()
+
+    handle = register_module_forward_pre_hook(retry)
+
+
+_CONTAINERS = (torch.nn.ParameterList, torch.nn.ParameterDict)
+
+
+def _why_idle(module: torch.nn.Module, modules: Modules) -> str:
+    if id(module) in modules.ran:
+        return "it ran only under torch.no_grad(), which builds no graph."
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is inside a scripted module, which runs outside Python. Trace the model before scripting it."
+    if isinstance(module, (torch.nn.ModuleList, torch.nn.ModuleDict, *_CONTAINERS)):
+        return "it is only a container; its members are the ones that are called."
+    return "no forward that ran while the trace was open called it."

@@ -1,0 +1,46 @@
+"""Reads the arguments of `Tensor.backward`, `autograd.backward` and `autograd.grad` into one form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from gradtap._calls.entries import Signature
+
+
+@dataclass(frozen=True)
+class Request:
+    function: Literal["backward", "grad"]
+    roots: list[Any]  # tensors and gradient edges
+    seeds: list[Tensor | None]
+    targets: list[Any] | None
+    create_graph: bool
+    retain_graph: bool
+    batched: bool
+
+    @staticmethod
+    def of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Request":
+        named = Signature.of(function).bind(args, kwargs)
+        roots = _sequence(next(iter(named.values())))
+        seeds = _sequence(named.get("gradient", named.get("grad_tensors", named.get("grad_outputs"))))
+        create_graph, retain_graph = bool(named.get("create_graph")), named.get("retain_graph")
+        return Request(
+            "grad" if function is torch.autograd.grad else "backward",
+            roots,
+            seeds or [None] * len(roots),
+            _sequence(named.get("inputs")) or None,
+            create_graph,
+            create_graph if retain_graph is None else bool(retain_graph),
+            bool(named.get("is_grads_batched")),
+        )
+
+
+def _sequence(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    if isinstance(value, Tensor | GradientEdge):
+        return [value]
+    return list(value.values() if isinstance(value, Mapping) else value)

@@ -1,0 +1,150 @@
+"""What the parts of the recorder share while a trace is open."""
+
+import sys
+import threading
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from gradtap import _torch
+from gradtap._calls import source
+from gradtap._calls.names import Names
+from gradtap._calls.selectors import Selector
+from gradtap._capture.graph import Application, Graph, Node, Port, Scope, Slot
+from gradtap._capture.views import Views
+from gradtap._records import OpRecord, Side, Site, TraceRecord, Value
+
+Keep = Literal["stats", "grads", "all"]
+
+
+@dataclass(slots=True)
+class Kept:
+    """The part of a trace that is not plain data, and so is not saved."""
+
+    keep: Keep
+    targets: dict[int, Any] = field(default_factory=dict)  # by call: its module or function
+    gradients: dict[tuple[int, int, Side, str], Tensor] = field(default_factory=dict)  # by pass, call, side and key
+    arguments: dict[int, dict[str, Any]] = field(default_factory=dict)
+    outputs: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+    replaced: dict[tuple[int, int, int], tuple[Tensor | None, Tensor | None]] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Frame:
+    """A module or function that is running. One that is not recorded belongs to the call around it."""
+
+    target: Any
+    python: FrameType | None
+    site: Site | None
+    call: int | None
+    recorded: bool = False
+    inputs: list[tuple[Tensor, int, Port | None]] = field(default_factory=list)  # with versions at entry
+    params: dict[str, Tensor] = field(default_factory=dict)
+    entered: int = 0
+    swaps_params: bool = False  # a pre-hook, such as FSDP's, may put other parameters in place
+    late_exit: _torch.ModuleHook | None = None
+    mode_depth: int | None = None  # where the mode was, while it is taken off the stack
+
+
+class State:
+    def __init__(self, names: Names, selector: Selector, keep: Keep) -> None:
+        self.names = names
+        self.selector = selector
+        self.record = TraceRecord()
+        self.kept = Kept(keep)
+        self.graph = Graph()
+        self.views = Views(self.graph)
+        self.main = Scope(_torch.next_sequence_number())
+        self.scopes = {(threading.get_ident(), _torch.graph_task()): self.main}  # by thread and backward
+        self.operands: dict[int, dict[Slot, int]] = {}  # by op: each operand's position
+        self.loss_scales: dict[int, float] = {}  # by op
+        self.saw_autocast = False
+        self.called_directly: set[int] = set()  # ids of modules whose `forward` ran with no call
+        self.active = True
+
+    def scope(self) -> Scope | None:
+        """Where the running code belongs; None if it is not followed, as in another thread or a tensor's hook."""
+        if not self.active:
+            return None
+        if _torch.in_transform():
+            self.note("Code under a torch.func transform (grad, vmap, jacrev, ...) was not traced.")
+            return None
+        return self.scopes.get((threading.get_ident(), _torch.graph_task()))
+
+    def note(self, text: str) -> None:
+        if text not in self.record.notes:
+            self.record.notes.append(text)
+
+    def current_call(self, scope: Scope) -> int | None:
+        return scope.frames[-1].call if scope.frames else scope.owner(scope.start)[0]
+
+    def locate(self, scope: Scope) -> Site | None:
+        if scope.frames:
+            return source.locate(scope.frames[-1].python, scope.frames[-1].site, self._notice)
+        return source.locate(passed=self._notice)
+
+    def _notice(self, frame: FrameType) -> None:
+        outer = frame.f_back
+        if outer is None:
+            return
+        if frame.f_code.co_name == "forward" and not source.is_hidden(outer):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, nn.Module):
+                self.called_directly.add(id(owner))
+        elif _torch.is_compiled_frame(outer):
+            self.note("Compiled code ran eagerly while it was traced, so its rounding and dropout masks are eager's.")
+
+    def applications(self, scope: Scope) -> list[tuple[Application, FrameType]]:
+        """The custom Functions whose forward is running, innermost first."""
+        found = []
+        for time, frame in _torch.applying(sys._getframe(1)):
+            if time < scope.start and scope.function is not None:
+                break
+            if time not in scope.applications:
+                scope.applications[time] = Application(source.locate(start=frame))
+            found.append((scope.applications[time], frame))
+        return found
+
+    def add_op(self, op: OpRecord) -> int:
+        self.record.ops.append(op)
+        return len(self.record.ops) - 1
+
+    def op_of(self, node: Node, grad_fn: _torch.GradFn = None) -> int | None:
+        """The op that made a node. Given the live node, one that no op was seen to make gets an op of its own."""
+        if node.op is None:
+            call, node.op = node.scope.owner(node.time)
+            if node.op is None and grad_fn is not None:
+                node.op = self.add_op(self._unseen_op(node, grad_fn, call))
+        return node.op
+
+    def _unseen_op(self, node: Node, grad_fn: _torch.GradFn, call: int | None) -> OpRecord:
+        site = None if call is None else self.record.calls[call].site
+        function = _torch.function_of(grad_fn)
+        if function is None:
+            if node.time < self.main.start and node.scope is self.main:
+                self.note("Part of the graph was made before the trace opened, so it has no calls or source lines.")
+            name = _torch.name_of(grad_fn)
+            return OpRecord(name, name, call, site)
+        application = node.scope.applications.get(node.time)
+        site = (application and application.site) or site
+        if _torch.is_checkpoint(function):
+            return OpRecord("checkpoint", "checkpoint", call, site)
+        name, kind = getattr(function, "gradtap_op", (function.__name__, "Function"))
+        if function.__name__ == "BackwardHookFunction":
+            name, kind = "native backward hook", "native_hook"
+        return OpRecord(name, kind, call, site)
+
+    def value_of(self, slot: Slot) -> int:
+        if slot.value is None:
+            slot.value = len(self.record.values)
+            self.record.values.append(Value())
+        return slot.value
+
+    def name_parameters(self) -> dict[str, Tensor]:
+        parameters = self.names.parameters()
+        for name, parameter in parameters.items():
+            if (slot := self.graph.leaves.get(parameter)) is not None:
+                self.record.values[self.value_of(slot)] = Value(None, name, parameter=True, hooked=slot.hooked)
+        return parameters

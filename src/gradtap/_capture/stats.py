@@ -1,0 +1,143 @@
+"""Measures a tensor in as few passes over its memory as are safe. Call these inside `_torch.unseen`."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from gradtap import _torch
+from gradtap._records import Stats, concatenate
+
+# A chunk stays in the cache between reductions, and is short enough for a float32 dot product to be accurate.
+_CHUNK = 1 << 18
+# Where the largest entry's square, and a sum of such squares, neither underflows nor overflows.
+_SAFE_RANGE = {torch.float32: (1e-14, 1e14), torch.float64: (1e-140, 1e140)}
+SKETCH_SIZE = 4
+_SKETCH_WIDTH = 256
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def measure(tensor: Tensor) -> Stats:
+    """The statistics of a tensor of any dtype and layout. A sparse one counts as its dense equal."""
+    values, repeats, implicit = stored_values(tensor)
+    dtype = dtype_name(tensor.dtype)
+    if not values.numel():
+        stats = Stats(0, math.nan, math.nan, 0.0, 0.0, 0, 0, dtype)
+    elif values.numel() <= _CHUNK or not values.is_cpu:
+        stats = _measure_flat(values, dtype)
+    else:
+        stats = concatenate([_measure_flat(chunk, dtype) for chunk in values.split(_CHUNK)])
+    if repeats > 1:
+        stats = repeated(stats, repeats)
+    if implicit:
+        stats = concatenate([stats, Stats(implicit, 0.0, 0.0, 0.0, 0.0, implicit, 0, dtype)])
+    return stats
+
+
+def stored_values(tensor: Tensor) -> tuple[Tensor, int, int]:
+    """A tensor's entries as a flat tensor in any order, how often each repeats, and how many zeros are implicit."""
+    if type(tensor) is not Tensor:
+        tensor = _torch.local(tensor)
+    if tensor.is_nested:
+        return torch.cat([part.reshape(-1) for part in tensor.unbind()]), 1, 0
+    if tensor.layout is not torch.strided:
+        if tensor.is_mkldnn:
+            return tensor.to_dense().reshape(-1), 1, 0
+        values = (tensor.coalesce() if tensor.is_sparse else tensor).values().reshape(-1)
+        return values, 1, tensor.numel() - values.numel()
+    if tensor.is_contiguous():
+        return tensor.view(-1), 1, 0
+    # Read memory in its own order, and an expanded gradient (from `sum` or `mean`) only once.
+    dims = sorted(((step, size) for step, size in zip(tensor.stride(), tensor.shape, strict=True) if step), reverse=True)
+    distinct = tensor.as_strided([size for _, size in dims], [step for step, _ in dims])
+    return distinct.reshape(-1), tensor.numel() // distinct.numel(), 0
+
+
+def repeated(stats: Stats, times: int) -> Stats:
+    numel = stats.numel * times
+    squares = stats.var * (stats.numel - 1) if stats.numel > 1 else 0.0 * stats.norm
+    spread = (squares * times / (numel - 1), stats.norm * math.sqrt(times), stats.absmax)
+    return Stats(numel, stats.mean, *spread, stats.zeros * times, stats.nonfinite * times, stats.dtype, stats.imag)
+
+
+def _measure_flat(values: Tensor, dtype: str) -> Stats:
+    if values.is_complex():
+        return _measure_exactly(values, dtype)
+    if values.dtype not in _SAFE_RANGE:
+        values = values.float()
+    numel = values.numel()
+    smallest, largest = values.aminmax()
+    low, high = smallest.item(), largest.item()
+    peak = max(-low, high)
+    if low == high and math.isfinite(low):
+        var = 0.0 if numel > 1 else math.nan
+        return Stats(numel, low, var, abs(low) * math.sqrt(numel), abs(low), 0 if low else numel, 0, dtype)
+    floor, ceiling = _SAFE_RANGE[values.dtype]
+    if floor < peak < ceiling:  # false for NaN too
+        total, squares = values.sum().item(), values.dot(values).item()
+        deviations = squares - total * total / numel
+        if deviations > 0.1 * squares:  # else the mean is so large that the subtraction loses the variance
+            zeros = 0 if low > 0 or high < 0 else numel - int(values.count_nonzero())
+            return Stats(numel, total / numel, deviations / (numel - 1), math.sqrt(squares), peak, zeros, 0, dtype)
+    return _measure_exactly(values, dtype)
+
+
+def _measure_exactly(values: Tensor, dtype: str) -> Stats:
+    if values.device.type == "mps":  # it has no float64
+        values = values.cpu()
+    values = values.to(torch.complex128 if values.is_complex() else torch.float64)
+    numel, peak = values.numel(), values.abs().max().item()
+    zeros = numel - int(values.count_nonzero())
+    if math.isfinite(peak):
+        unit = 2.0 ** max(-1000, min(1000, math.frexp(peak)[1]))  # a power of two, so that dividing is exact
+        values = values / unit
+        mean = values.mean()
+        squares = torch.linalg.vector_norm(values - mean).item() ** 2
+        var = squares / (numel - 1) * unit * unit if numel > 1 else math.nan
+        centre, norm, nonfinite = mean.item() * unit, torch.linalg.vector_norm(values).item() * unit, 0
+    else:
+        centre, var, norm, nonfinite = values.mean().item(), math.nan, peak, numel - int(values.isfinite().sum())
+    imag = centre.imag if values.is_complex() else None
+    return Stats(numel, centre.real, var, norm, peak, zeros, nonfinite, dtype, imag)
+
+
+def _weights(index: Tensor, salt: int) -> Tensor:
+    """SKETCH_SIZE numbers of unit variance for each index: a hash, so that no release of torch changes them."""
+    state = (index[:, None] * SKETCH_SIZE + torch.arange(SKETCH_SIZE, device=index.device) + salt) & 0x7FFFFFFF
+    for _ in range(3):
+        state = ((state ^ (state >> 15)) * 0x2C1B3C6D + 0x297A2D39) & 0x7FFFFFFF
+    return (state.float() / 0x40000000 - 1) * math.sqrt(3)
+
+
+@functools.lru_cache(maxsize=64)
+def _weight_table(count: int, salt: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return _weights(torch.arange(count), salt).to(device, dtype)
+
+
+def sketch(tensor: Tensor) -> list[float]:
+    """Projections on fixed random directions. Each one's square estimates the squared norm."""
+    tensor = _torch.local(tensor)
+    if tensor.is_nested or not tensor.numel():
+        return []
+    if tensor.is_sparse and not tensor.is_complex():
+        tensor = tensor.coalesce()
+        steps = torch.empty(tensor.shape, device="meta").stride()[: tensor.sparse_dim()]
+        values = tensor.values().reshape(-1, steps[-1])
+        starts = (tensor.indices() * torch.tensor(steps, device=tensor.device)[:, None]).sum(0)
+        index = (starts[:, None] + torch.arange(steps[-1], device=tensor.device)).view(-1)
+        weights = _weights(index % _SKETCH_WIDTH, 1) * _weights(index // _SKETCH_WIDTH, 1 << 20)
+        return (values.reshape(-1, 1) * weights).sum(0).tolist()
+    flat = tensor.to_dense().resolve_conj().reshape(-1)
+    flat = torch.view_as_real(flat.contiguous()).view(-1) if flat.is_complex() else flat
+    flat = flat if flat.dtype in _SAFE_RANGE else flat.float()
+    if spare := -flat.numel() % _SKETCH_WIDTH:
+        flat = torch.nn.functional.pad(flat, (0, spare))
+    rows = flat.view(-1, _SKETCH_WIDTH) @ _weight_table(_SKETCH_WIDTH, 1, flat.device, flat.dtype)
+    table = _weight_table(1 << (len(rows) - 1).bit_length(), 1 << 20, flat.device, flat.dtype)
+    return (rows * table[: len(rows)]).sum(0).tolist()

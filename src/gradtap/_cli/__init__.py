@@ -1,0 +1,1 @@
+"""The `gradtap` command."""

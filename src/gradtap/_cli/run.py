@@ -1,0 +1,78 @@
+"""`gradtap run`."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradtap._cli.report import print_step
+from gradtap._cli.script import Script
+from gradtap._cli.steps import StepTracer
+from gradtap._errors import GradtapError
+from gradtap._output.findings import write_findings
+from gradtap._output.terminal import Lines
+from gradtap._trace import Trace
+from gradtap._words import count, plain
+
+
+def say(message: str) -> None:
+    print(f"gradtap: {plain(message)}", file=sys.__stderr__, flush=True)
+
+
+@dataclass
+class TraceJob:
+    """Runs a script and reports on one of its steps."""
+
+    step: int
+    stop: bool
+    strict: bool
+    save: Path | None
+    reported: bool = False
+    failed: bool = False
+
+    def run(self, script: Script) -> object:
+        if self.save is not None:
+            self.save = self.save.absolute()  # the script may change directory
+        tracer = StepTracer(self.step, self._step_ended)
+        status = script.run()
+        died = status not in (0, None)
+        last = tracer.finish()
+        if last is not None and (tracer.step == self.step or died):
+            if last.passes or died or not self.step:
+                self._report(last, tracer.step)
+        if not self.reported:
+            say(f"step {self.step} was not traced: the script ended after {count(tracer.step, 'step')}.")
+            self.failed = self.failed or self.strict
+        if died and last is None:
+            say(f"the script failed in step {tracer.step}, which was not traced. To see it, add --step {tracer.step}.")
+        return status or int(self.failed)
+
+    def _step_ended(self, traced: Trace) -> None:
+        self._report(traced, self.step)
+        if self.stop:
+            raise SystemExit(0)
+
+    def _report(self, traced: Trace, step: int) -> None:
+        self.reported = True
+        sys.stdout.flush()
+        rank, save = os.environ.get("RANK", "0"), self.save
+        if save is not None and rank != "0":
+            save = save.with_name(f"{save.stem}.rank{rank}{save.suffix}")
+        footer = "For any other call: gradtap run --save FILE ..., then gradtap report FILE --explain NAME"
+        if save is not None:
+            try:
+                traced.save(save)
+                footer = f"Saved to {save}."
+                footer += "" if save.suffix == ".html" else " For any other call: gradtap report FILE --explain NAME"
+            except GradtapError as error:  # the training goes on
+                footer, self.failed = str(error), True
+        assert sys.__stderr__ is not None
+        if rank == "0":
+            print_step(traced, f"gradtap: step {step}", footer if traced.calls else "", sys.__stderr__)
+        elif traced.findings:
+            lines = Lines()
+            lines.add((f"gradtap: step {step} on rank {rank}", "bold"))
+            write_findings(lines, [finding._record for finding in traced.findings])
+            lines.write(sys.__stderr__)
+        if self.strict and any(finding.severity == "error" for finding in traced.findings):
+            self.failed = True

@@ -1,0 +1,92 @@
+"""Finds a script's steps, and traces one of them.
+
+A step ends when each optimizer whose parameters took part has stepped, when one steps a second time, or when
+`GradScaler` skips it. With no optimizer, it ends with each outermost backward.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from gradtap import _torch
+from gradtap._capture.observer import Observer
+from gradtap._ops.event import OpEvent
+from gradtap._trace import Trace, trace
+
+
+class StepTracer(Observer):
+    def __init__(self, wanted: int, report: Callable[[Trace], None]) -> None:
+        self.step = 0
+        self.wanted = wanted
+        self.trace: Trace | None = None
+        self._report = report
+        self._optimizers: weakref.WeakSet[Optimizer] | None = None
+        self._expected: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepping: list[Optimizer] = []  # a subclass's or wrapper's `step` may call another
+        self._steps_in_backward = False
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+        self._open()
+
+    def _open(self) -> None:
+        self.trace = trace(keep="stats")
+        recorder = self.trace._recorder
+        assert recorder is not None
+        recorder.after_pass = self._after_backward
+        recorder.ops.observers.append(self)
+
+    def _after_backward(self) -> None:
+        if not self._optimizers:
+            self._optimizers = weakref.WeakSet(_torch.live_optimizers() if self.step < 2 else ())
+        if not self._optimizers or self._steps_in_backward:
+            self._end_step()
+
+    def after(self, scope: Any, event: OpEvent) -> None:
+        if event.kind == _torch.SCALER_UPDATE and self.trace is not None and self.trace.passes:
+            self._end_step()
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._stepping.append(optimizer)
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        while self._stepping and self._stepping.pop() is not optimizer:
+            pass
+        if _torch.graph_task() != -1:  # it steps inside the backward, whose end is then the step's
+            self._steps_in_backward = True
+            return
+        recorder = self.trace and self.trace._recorder
+        if recorder is not None:
+            if not recorder.state.record.passes:
+                return
+            leaves = recorder.state.graph.leaves
+            took_part = [o for o in self._optimizers or () if any(leaves.get(p) for p in _torch.parameters_of(o))]
+            self._expected = weakref.WeakSet(took_part)
+        again = optimizer in self._stepped and not self._stepping
+        if not any(outer is optimizer for outer in self._stepping):
+            self._stepped.add(optimizer)
+        if not self._stepping and (again or self._stepped >= self._expected):
+            self._end_step()
+
+    def _end_step(self) -> None:
+        traced, self.trace = self.trace, None
+        # Only a trace sees a backward or a skipped step. Where optimizers' hooks suffice, the script runs untouched.
+        blind = traced is not None and (not self._stepped or traced._record.passes[-1].loss_scale != 1)
+        self._stepped.clear()
+        self.step += 1
+        if traced is not None:
+            traced._close(failed=True)
+        if self.step == self.wanted or (self.step < self.wanted and blind):
+            self._open()
+        elif traced is not None and self.step == self.wanted + 1:
+            self._report(traced)
+
+    def finish(self) -> Trace | None:
+        """The step that was being traced when the script ended."""
+        traced, self.trace = self.trace, None
+        if traced is not None:
+            traced._close(failed=True)
+        return traced

@@ -1,0 +1,49 @@
+"""`gradtap demo`. Unlike the rest of the package, this file counts as user code, so its lines are shown."""
+
+import sys
+
+import torch
+from torch import Tensor, nn
+
+import gradtap
+from gradtap._output.terminal import Lines
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(width)
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.norm(self.conv(x))
+        out += x
+        return self.relu(out)
+
+
+class Net(nn.Module):
+    def __init__(self, width: int = 16) -> None:
+        super().__init__()
+        self.stem = nn.Conv2d(3, width, 3, padding=1)
+        self.blocks = nn.Sequential(Block(width), Block(width))
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.blocks(self.stem(images))
+        return self.head(features.mean((2, 3)))
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    model, images, labels = Net(), torch.randn(8, 3, 16, 16), torch.randint(10, (8,))
+    with gradtap.trace(model) as t:
+        nn.functional.cross_entropy(model(images), labels).backward()
+
+    lines = Lines()
+    lines.wrap(("A residual network with in-place ops, on which PyTorch's own backward hooks raise.", "bold"))
+    lines.blank()
+    t._write_tables(lines)
+    t._write_explanation(lines, "blocks.1")
+    lines.wrap("Try it on your own script: gradtap run train.py")
+    lines.write(sys.stdout)

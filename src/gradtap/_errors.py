@@ -1,0 +1,48 @@
+"""gradtap's own error and warning, and the helpers that word them."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+
+
+class GradtapError(Exception):
+    """Every error that gradtap raises itself."""
+
+    __module__ = "gradtap"
+
+
+class GradtapWarning(UserWarning):
+    """Something that was asked for did not happen, or can't be known."""
+
+    __module__ = "gradtap"
+
+
+def warn(message: str) -> None:
+    """Warn at the nearest line outside gradtap."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("gradtap."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, GradtapWarning, stacklevel=level)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note`, which Python 3.10 lacks."""
+    notes = getattr(error, "__notes__", [])
+    if note not in notes:
+        error.__notes__ = [*notes, note]
+
+
+def listed(names: Sequence[str], most: int = 6, *, quote: bool = True) -> str:
+    shown = ", ".join(repr(name) if quote else name for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def near(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names most like `name`."""
+    names = list(dict.fromkeys(known))
+    containing = [other for other in names if name and name in other]
+    close = list(dict.fromkeys(containing[:4] + difflib.get_close_matches(name, names, 4, 0.5)))
+    if close:
+        return f"Near names: {listed(close)}."
+    return f"Known names: {listed(names, 8)}." if names else "There are none."

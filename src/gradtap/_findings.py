@@ -1,0 +1,56 @@
+"""`Finding`: one cause of trouble, with its line."""
+
+from gradtap._records import FindingRecord, Site
+
+
+class Finding:
+    """`kind` and `severity` say what it is; `where`, `file`, `line` and `step` where; `message` all of it in words."""
+
+    __module__ = "gradtap"
+
+    def __init__(self, record: FindingRecord) -> None:
+        self._record = record
+        self.kind = record.kind
+        self.severity = record.severity
+        self.where = record.where
+        self.file = record.site.file if record.site else None
+        self.line = record.site.line if record.site else None
+        self.step = record.step
+
+    @property
+    def message(self) -> str:
+        record = self._record
+        parts = [_quote("at", record.site)] if record.site else []
+        parts += [record.cause, *(_quote(label, site) for label, site in related_lines(record))]
+        parts += [f"Affects: {record.affects}"] * bool(record.affects) + [f"Mend: {record.mend}"] * bool(record.mend)
+        return "\n".join(parts)
+
+    def _columns(self) -> dict[str, object]:
+        return {key: getattr(self, key) for key in ("kind", "severity", "where", "file", "line", "step", "message")}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Finding) and other._record == self._record
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.where, self.line, self.step))
+
+    def __str__(self) -> str:
+        return f"{headline(self._record)}\n  " + self.message.replace("\n", "\n  ")
+
+    def __repr__(self) -> str:
+        place = f" at {self._record.site.label}" if self._record.site else ""
+        return f"<Finding {headline(self._record)}{place}>"
+
+
+def headline(record: FindingRecord) -> str:
+    step = "" if record.step is None else f" at step {record.step:,}"
+    return f"{record.severity}: {record.kind}" + f" in {record.where}" * bool(record.where) + step
+
+
+def related_lines(record: FindingRecord) -> list[tuple[str, Site]]:
+    caller = record.site and record.site.caller
+    return [*([("called from", caller)] if caller else []), *record.related]
+
+
+def _quote(label: str, site: Site) -> str:
+    return f"{label} {site.file}:{site.line}" + f": {site.source}" * bool(site.source)

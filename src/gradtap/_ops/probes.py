@@ -1,0 +1,168 @@
+"""The forward numbers that an op's reason needs. Each probe is a pass or two over a tensor that is still hot."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gradtap import _torch
+from gradtap._ops import kinds
+from gradtap._ops.event import OpEvent
+
+Facts = dict[str, float]
+Probe = Callable[[OpEvent], Facts]
+
+SATURATED = 0.01  # of an activation's largest slope
+
+
+def _rms(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor, dtype=torch.float64 if tensor.numel() < 64 else None).item() / math.sqrt(
+        tensor.numel()
+    )
+
+
+def _count(mask: Tensor) -> float:
+    return float(mask.count_nonzero())
+
+
+def _operands(op: OpEvent) -> Facts:
+    """The size of each operand of a product or quotient, or the constant in its place."""
+    other = op.argument(1, "other")
+    if isinstance(other, int | float):
+        facts = {"constant": float(other)}
+        return {**facts, "reflected": 1.0, "rms0": _rms(op.inputs[0])} if op.spelled.reflected else facts
+    needed = [slot is not None for slot in op.slots]
+    # A factor's size matters to the gradient of the other one; a divisor's to both.
+    sizes = {f"rms{i}": t for i, t in enumerate(op.inputs[:2]) if needed[1 - i] or (op.kind == "div" and i == 1)}
+    return {key: _rms(t if t.is_floating_point() or t.is_complex() else t.float()) for key, t in sizes.items()}
+
+
+def _sum_terms(op: OpEvent) -> Facts:
+    facts = {"alpha": float(op.kwargs.get("alpha", 1)), "terms": float(len(op.inputs))}
+    return {**facts, "reflected": 1.0} if op.spelled.reflected else facts
+
+
+def _unit_peaks(output: Tensor) -> Tensor:
+    """The largest value of each unit: a channel of an image, or else an entry of the last dimension."""
+    unit = 1 if output.dim() > 3 else output.dim() - 1
+    return output.amax([dim for dim in range(output.dim()) if dim != unit])
+
+
+def _relu(op: OpEvent) -> Facts:
+    output = op.outputs[0]
+    facts = {"entries": float(output.numel()), "blocked": output.numel() - _count(output)}
+    if output.dim() > 1:
+        peaks = _unit_peaks(output)
+        facts.update(units=peaks.numel(), dead=_count(peaks <= 0), samples=output.numel() // peaks.numel())
+    return facts
+
+
+def _squashing(op: OpEvent) -> Facts:
+    output = op.outputs[0].float()
+    top = 0.25 if op.kind == "sigmoid" else 1.0
+    slope = (1 - output).mul_(output) if op.kind == "sigmoid" else 1 - output * output
+    return {"entries": slope.numel(), "slope": slope.mean().item(), "saturated": _count(slope < SATURATED * top)}
+
+
+def _negatives(op: OpEvent) -> Facts:
+    facts = {"entries": float(op.inputs[0].numel()), "negative": _count(op.inputs[0].signbit())}
+    return {**facts, "slope": float(op.argument(1, "negative_slope", 0.01))} if op.kind == "leaky_relu" else facts
+
+
+def _clamp(op: OpEvent) -> Facts:
+    if op.kind == "clamp_max":
+        low, high = None, op.argument(1, "max")
+    elif op.kind == "hardtanh":
+        low, high = op.argument(1, "min_val", -1.0), op.argument(2, "max_val", 1.0)
+    else:
+        low, high = (0.0, 6.0) if op.kind == "relu6" else (op.argument(1, "min"), op.argument(2, "max"))
+    values = op.inputs[0]
+    outside = (0.0 if low is None else _count(values < low)) + (0.0 if high is None else _count(values > high))
+    return {"entries": values.numel(), "blocked": outside}
+
+
+def _softmax(op: OpEvent) -> Facts:
+    dim = op.argument(1, "dim")
+    peaks = op.outputs[0].amax(-1 if dim is None else dim)
+    return {"rows": peaks.numel(), "saturated": _count(peaks > 1 - SATURATED), "peak": peaks.float().mean().item()}
+
+
+def _sizes(op: OpEvent) -> Facts:
+    return {"inputs": op.inputs[0].numel(), "outputs": op.outputs[0].numel(), "operands": len(op.inputs)}
+
+
+def _mask(op: OpEvent) -> Facts:
+    position = next(i for i, tensor in enumerate(op.inputs) if tensor.dtype in (torch.bool, torch.uint8))
+    return {"selected": _count(op.inputs[position]) / op.inputs[position].numel()}
+
+
+def _dropout(op: OpEvent) -> Facts:
+    return {"p": float(op.argument(1, "p", 0.5))}
+
+
+def _normalisation(op: OpEvent) -> Facts:
+    values = op.inputs[0]
+    if op.kind in ("layer_norm", "rms_norm"):
+        shape = op.argument(1, "normalized_shape")
+        return {"group": shape if isinstance(shape, int) else math.prod(shape)}
+    if op.kind == "batch_norm":
+        return {"group": values.numel() // values.shape[1], "training": float(op.argument(5, "training", False))}
+    groups = op.argument(1, "num_groups") if op.kind == "group_norm" else values.shape[1]
+    return {"group": values[0].numel() // groups}
+
+
+def _loss(op: OpEvent) -> Facts:
+    reduction, terms = op.kwargs.get("reduction", "mean"), float(op.inputs[0].numel())
+    if op.kind in ("cross_entropy", "nll_loss"):
+        if op.kwargs.get("weight") is not None:
+            return {}
+        logits, target = op.inputs[:2]
+        soft = target.is_floating_point()
+        terms = terms // logits.shape[min(1, logits.dim() - 1)] if soft else 0
+        terms = terms or _count(target != op.kwargs.get("ignore_index", -100))
+    return {"mean_of": terms} if reduction == "mean" else {}
+
+
+def _power(op: OpEvent) -> Facts:
+    exponent = op.argument(1, "exponent")
+    return {"exponent": float(exponent)} if isinstance(exponent, int | float) and not op.spelled.reflected else {}
+
+
+_BEFORE: dict[str, Probe] = {  # an in-place form would overwrite what these read
+    **dict.fromkeys(["mul", "div"], _operands),
+    **dict.fromkeys(["add", "sub"], _sum_terms),
+    **dict.fromkeys([*kinds.SMOOTH_GATES, "leaky_relu"], _negatives),
+    **dict.fromkeys(kinds.CLAMPS, _clamp),
+    **dict.fromkeys(["where", "masked_fill"], _mask),
+    **dict.fromkeys(kinds.DROPOUTS, _dropout),
+    **dict.fromkeys(kinds.NORMALISATIONS, _normalisation),
+    **dict.fromkeys(kinds.LOSSES, _loss),
+    "pow": _power,
+}
+_AFTER: dict[str, Probe] = {
+    "relu": _relu,
+    **dict.fromkeys(["sigmoid", "tanh"], _squashing),
+    "softmax": _softmax,
+    **dict.fromkeys(
+        ["sum", "mean", *kinds.ROUTERS, *kinds.AVERAGE_POOLS, *kinds.SELECTIONS, *kinds.JOINS, *kinds.COPIES], _sizes
+    ),
+}
+
+
+def run(probe: Probe | None, op: OpEvent) -> Facts:
+    # Reducing a DTensor could start a collective.
+    if probe is None or any(_torch.is_dtensor(tensor) for tensor in op.inputs):
+        return {}
+    try:
+        return {key: float(number) for key, number in probe(op).items()}
+    except Exception:  # empty, sparse, nested, complex or meta tensors, or bad arguments that torch will report
+        return {}
+
+
+def before(op: OpEvent) -> Facts:
+    return run(_BEFORE.get(op.kind), op)
+
+
+def after(op: OpEvent) -> Facts:
+    return run(_AFTER.get(op.kind), op)

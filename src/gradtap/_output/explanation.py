@@ -1,0 +1,120 @@
+"""An explanation as text."""
+
+from rich.cells import cell_len
+
+from gradtap._analysis import gradients
+from gradtap._analysis.explain import Fold, Fork, Move, PassIndex, Path, Rewrite
+from gradtap._analysis.folding import fold
+from gradtap._output.terminal import Lines, fit
+from gradtap._records import Site, Stats, TraceRecord
+from gradtap._words import count, number, title
+
+_MOST_LISTED = 12
+
+
+def write_explanation(lines: Lines, record: TraceRecord, call: int | None, passes: list[int]) -> None:
+    """Explain a call or a tap in each of `passes`; with no call, the whole of each."""
+    for index in passes:
+        pass_index = PassIndex(record, record.passes[index])
+        lines.wrap((_heading(pass_index, call, index if len(record.passes) > 1 else None), "bold"))
+        lines.blank()
+        path = pass_index.path(call)
+        if call is not None and record.calls[call].passthrough:
+            lines.wrap("It returns its own input, so the gradient shown is that tensor's, from all its later uses.")
+        _write_path(lines, path)
+        lines.blank()
+
+
+def _heading(index: PassIndex, call: int | None, backward: int | None) -> str:
+    which = "" if backward is None else f" in backward {backward}"
+    if call is None:
+        return f"The way back from the loss{which}"
+    name, kind = title(index.addresses[call]), index.record.calls[call].type
+    if index.record.calls[call].kind == "tap":
+        stats = gradients.measured(index.backward, call, "tap")[0]
+        moments = f"mean {number(stats.mean)}, variance {number(stats.var)}, norm {number(stats.norm)}"
+        return f"The way back from the loss to the tap {name}{which}: {moments}"
+    output, input = (gradients.norm(index.backward, call, side) for side in ("grad_output", "grad_input"))
+    gain = gradients.gain(index.backward, call)
+    sizes = [f"{number(norm)} at its {side}" for norm, side in ((output, "output"), (input, "input")) if norm is not None]
+    sizes += [f"gain {number(gain)}"] if gain is not None else []
+    return f"Back through {name} ({kind}){which}" + (f": gradient norm {', '.join(sizes)}" if sizes else "")
+
+
+def _write_path(lines: Lines, path: Path) -> None:
+    site = None
+    for item in fold(path.items):
+        if isinstance(item, Move):
+            _write_move(lines, item, site)
+            site = item.site
+        elif isinstance(item, Fork):
+            _write_fork(lines, item)
+        elif isinstance(item, Rewrite):
+            _write_rewrite(lines, item)
+        else:
+            _write_fold(lines, item)
+            site = None
+    if path.reshapes:
+        lines.blank()
+        lines.wrap((f"Left out: {count(path.reshapes, 'reshape')}, which only rearrange the gradient.", "dim"))
+
+
+def _size(norm: float | None) -> str:
+    return "none" if norm is None else number(norm)
+
+
+def _write_move(lines: Lines, move: Move, last_site: Site | None) -> None:
+    if move.site is not None and move.site != last_site:
+        lines.source(move.site, indent=0)
+    norms = list(dict.fromkeys(number(stats.norm) for _, stats in move.sent))
+    flow = _size(move.received) + (f" → {', '.join(norms[:3])}{', …' * (len(norms) > 3)}" if norms else "")
+    room = max(8, lines.width - cell_len(move.name) - len(flow) - 7)
+    owner = f" in {fit(move.owner, room, keep_end=True)}" if move.owner else " " * (room + 4)
+    lines.add("  ", (move.name, "bold"), owner, " ", (flow, "bold red" if move.nonfinite else ""))
+    reason = move.reason
+    if move.params:
+        listed = [f"{name} gets {number(stats.norm)}" for name, stats in move.params[:4]]
+        reason += f"; {', '.join(listed)}{', …' * (len(move.params) > 4)}"
+    lines.wrap(reason, indent=6)
+    if move.born_here:
+        lines.wrap((f"NaN or inf enters the gradient here, in {move.nonfinite:,} entries", "bold red"), indent=6)
+
+
+def _write_fork(lines: Lines, fork: Fork) -> None:
+    flow = f"sum {number(fork.total.norm)}" if fork.total else ""
+    name = fit(f" at {fork.name}, used {len(fork.shares)} times", lines.width - len(flow) - 7)
+    lines.add("  ", ("fork", "bold magenta"), name, " ", flow)
+    for consumer, site, stats, outside in fork.shares[:_MOST_LISTED]:
+        place = ", ".join(filter(None, [site and site.label, "outside this call" * outside]))
+        lines.wrap(f"{number(stats.norm):>8} from {consumer}", (f" ({place})" * bool(place), "dim"), indent=4, hang=9)
+    if len(fork.shares) > _MOST_LISTED:
+        lines.add(f"      and {len(fork.shares) - _MOST_LISTED:,} more")
+    lines.wrap(fork.reason, indent=6)
+
+
+def _describe(stats: Stats | None) -> str:
+    return "no gradient" if stats is None else f"norm {number(stats.norm)} (mean {number(stats.mean)})"
+
+
+def _write_rewrite(lines: Lines, rewrite: Rewrite) -> None:
+    change = rewrite.replacement
+    hook = change.hook + (f" ({change.site.label})" if change.site else "")
+    lines.wrap(("hook", "bold yellow"), f" {hook} replaced {change.side}", indent=2)
+    what = f"{change.key!r} of {title(rewrite.owner)}"
+    lines.wrap(f"{what} went from {_describe(change.before)} to {_describe(change.after)}", indent=6)
+
+
+def _write_fold(lines: Lines, folded: Fold) -> None:
+    lines.blank()
+    lines.wrap((f"The last {count(folded.steps, 'step')} repeat {count(len(folded.repeats), 'more time')}:", "bold"))
+    shown = range(len(folded.repeats))
+    if len(shown) > 2 * _MOST_LISTED:
+        shown = sorted({round(k * (len(shown) - 1) / (_MOST_LISTED - 1)) for k in range(_MOST_LISTED)})  # type: ignore[assignment]
+    names = [name for name, _, _ in folded.repeats]
+    for position in shown:
+        name, before, after = folded.repeats[position]
+        name = name if len(set(names)) == len(names) else f"repeat {position + 2} {name}"
+        gain = gradients.ratio(after, before)
+        flow = f"{_size(before):>8} → {_size(after):<8}" + ("" if gain is None else f" gain {number(gain)}")
+        lines.add("  ", fit(name, min(40, lines.width - 38), keep_end=True), flow)
+    lines.blank()

@@ -1,0 +1,226 @@
+"""What a trace records. Plain data: everything here is saved as it is, and analysis reads nothing else.
+
+Records refer to each other by position in the lists of `TraceRecord`. Statistics are in true units.
+"""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Side = Literal["grad_output", "grad_input", "grad_params", "tap"]
+Severity = Literal["error", "warning", "note"]
+
+
+class Stats(Struct, frozen=True, omit_defaults=True):
+    numel: int
+    mean: float
+    var: float
+    norm: float
+    absmax: float
+    zeros: int
+    nonfinite: int
+    dtype: str
+    imag: float | None = None  # the imaginary part of a complex mean
+
+    @property
+    def rms(self) -> float:
+        return self.norm / math.sqrt(self.numel) if self.numel else 0.0
+
+    def times(self, factor: float) -> "Stats":
+        if factor == 1:
+            return self
+        imag = None if self.imag is None else self.imag * factor
+        spread = (self.var * factor * factor, self.norm * factor, self.absmax * factor)
+        return Stats(self.numel, self.mean * factor, *spread, self.zeros, self.nonfinite, self.dtype, imag)
+
+    def columns(self) -> dict[str, Any]:
+        mean = self.mean if self.imag is None else complex(self.mean, self.imag)
+        numbers = {"mean": mean, "var": self.var, "norm": self.norm, "absmax": self.absmax}
+        # Always the same NaN object, so that equal rows compare equal.
+        numbers = {key: number if number == number else math.nan for key, number in numbers.items()}
+        return {"numel": self.numel, **numbers, "zeros": self.zeros, "nonfinite": self.nonfinite}
+
+
+def joint_norm(parts: Iterable[Stats]) -> float:
+    norms = [part.norm for part in parts]
+    return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+
+
+def concatenate(parts: Sequence[Stats]) -> Stats:
+    """The statistics of the tensors behind `parts`, laid end to end."""
+    parts = [part for part in parts if part.numel] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    numel = sum(part.numel for part in parts)
+    means = [complex(part.mean, part.imag) if part.imag is not None else part.mean for part in parts]
+    mean = sum(m * (part.numel / numel) for m, part in zip(means, parts, strict=True))
+    squares = sum(
+        (part.var * (part.numel - 1) if part.numel > 1 else 0.0) + part.numel * abs(m - mean) * abs(m - mean)
+        for m, part in zip(means, parts, strict=True)
+    )
+    peaks = [part.absmax for part in parts]
+    return Stats(
+        numel,
+        mean.real,
+        squares / (numel - 1),
+        joint_norm(parts),
+        math.nan if any(map(math.isnan, peaks)) else max(peaks),
+        sum(part.zeros for part in parts),
+        sum(part.nonfinite for part in parts),
+        parts[0].dtype,
+        mean.imag if isinstance(mean, complex) else None,
+    )
+
+
+class Site(Struct, frozen=True, omit_defaults=True):
+    """A source line. Where it is a library's, `caller` is the user's nearest line."""
+
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    caller: "Site | None" = None
+
+    @property
+    def label(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+class Entry(Struct, omit_defaults=True):
+    """One floating or complex tensor among a call's inputs, outputs or parameters."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    requires_grad: bool
+    same_as: str | None = None  # the first key of a tensor that has several
+
+
+class CallRecord(Struct, omit_defaults=True):
+    name: str
+    kind: Literal["module", "function", "tap"]
+    type: str
+    parent: int | None
+    site: Site | None
+    selected: bool
+    inputs: list[Entry] = []
+    outputs: list[Entry] = []
+    params: list[Entry] = []
+    passthrough: list[str] = []  # outputs that are the caller's own tensors, untouched
+    no_grad: bool = False
+    raised: bool = False
+
+    def entries(self, side: Side) -> list[Entry]:
+        return self.inputs if side == "grad_input" else self.params if side == "grad_params" else self.outputs
+
+
+class OpRecord(Struct, omit_defaults=True):
+    name: str  # as the user wrote it
+    kind: str  # the key in the tables of ops, shared by all spellings
+    call: int | None
+    site: Site | None
+    facts: dict[str, float] = {}
+
+
+class Value(Struct, omit_defaults=True):
+    """A tensor in the graph: an op's result, or a leaf."""
+
+    op: int | None = None
+    name: str = ""
+    parameter: bool = False
+    hooked: bool = False  # a native tensor hook may have changed its gradient
+
+
+class Flow(Struct, omit_defaults=True):
+    """What one op sent back to one of its operands."""
+
+    value: int
+    stats: Stats
+    position: int = -1
+
+
+class Step(Struct, omit_defaults=True):
+    """One op's part in one backward pass."""
+
+    op: int
+    received: list[int] = []  # keys of `PassRecord.totals`
+    sent: list[Flow] = []
+
+
+class Gradient(Struct, omit_defaults=True):
+    """The gradient of one entry of a call in one pass. An entry that none reached has no record."""
+
+    side: Side
+    key: str
+    value: int
+    stats: Stats | None = None
+    unknown: str = ""  # why there are no statistics
+    sketch: list[float] = []  # a seeded projection, which tells apart gradients with equal statistics
+
+
+class Replacement(Struct, omit_defaults=True):
+    side: Side
+    key: str
+    hook: str
+    site: Site | None
+    before: Stats | None
+    after: Stats | None
+
+
+class PassRecord(Struct, omit_defaults=True):
+    site: Site | None
+    function: Literal["backward", "grad"]
+    partial: bool = False  # only the gradients of given inputs were asked for
+    loss_scale: float = 1.0
+    error: str = ""
+    steps: list[Step] = []  # in backward order
+    totals: dict[int, Stats] = {}  # by value
+    gradients: dict[int, list[Gradient]] = {}  # by call
+    replaced: dict[int, list[Replacement]] = {}  # by call
+    params: dict[str, Stats] = {}
+
+
+class FindingRecord(Struct, omit_defaults=True):
+    kind: str
+    severity: Severity
+    where: str
+    site: Site | None
+    cause: str
+    affects: str = ""
+    mend: str = ""
+    related: list[tuple[str, Site]] = []
+    backward: int | None = None
+    step: int | None = None
+
+
+class TraceRecord(Struct, omit_defaults=True):
+    calls: list[CallRecord] = []
+    ops: list[OpRecord] = []
+    values: list[Value] = []
+    passes: list[PassRecord] = []
+    findings: list[FindingRecord] = []
+    notes: list[str] = []
+    idle: dict[str, str] = {}  # modules that never ran, and why
+
+    def addresses(self) -> list[str]:
+        """Each call's address. Taps count apart from calls."""
+        keys = [(call.kind == "tap", call.name) for call in self.calls]
+        totals = Counter(keys)
+        seen: Counter[tuple[bool, str]] = Counter()
+        addresses = []
+        for key in keys:
+            addresses.append(key[1] if totals[key] == 1 else f"{key[1]}#{seen[key]}")
+            seen[key] += 1
+        return addresses
+
+    def within(self, call: int) -> set[int]:
+        """`call` and every call inside it."""
+        inside = {call}
+        for index in range(call + 1, len(self.calls)):
+            if self.calls[index].parent in inside:
+                inside.add(index)
+        return inside

@@ -1,0 +1,367 @@
+"""The adapter: every private PyTorch name that gradtap uses, and every difference between versions.
+
+tests/test_contract.py checks each behaviour that is relied on here.
+"""
+
+import functools
+import gc
+import os
+import re
+import threading
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gradtap._errors import GradtapError
+
+GradFn = Any  # autograd nodes have no common class
+
+PRIVATE_NAMES: list[str] = []
+
+
+def _private(path: str) -> Any:
+    """The object at `torch.<path>`, or a stand-in that says what is missing when it is called."""
+    PRIVATE_NAMES.append(path)
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+
+        def missing(*args: object, **kwargs: object) -> Any:
+            raise GradtapError(
+                f"gradtap needs torch.{path}, which PyTorch {torch.__version__} does not have. "
+                "Upgrade gradtap, or use a PyTorch version that its README names."
+            )
+
+        return missing
+
+
+next_sequence_number: Callable[[], int] = _private("_C._autograd._get_sequence_nr")
+graph_task: Callable[[], int] = _private("_C._current_graph_task_id")  # -1 outside a backward
+in_transform: Callable[[], bool] = _private("_C._are_functorch_transforms_active")
+any_autocast: Callable[[], bool] = _private("_C._is_any_autocast_enabled")
+_forward_ad_enabled = _private("_C._is_fwd_grad_enabled")
+_no_torch_function = _private("_C.DisableTorchFunction")
+_no_autocast = _private("_C._DisableAutocast")
+_set_grad_enabled = _private("_C._set_grad_enabled")
+_dispatch_modes = _private("_C._len_torch_dispatch_stack")
+_no_dispatch_modes = _private("utils._python_dispatch._disable_current_modes")
+_function_modes = _private("_C._len_torch_function_stack")
+_push_mode = _private("_C._push_on_torch_function_stack")
+_pop_mode = _private("_C._pop_torch_function_stack")
+_is_wrapped = _private("_C._functorch.is_functorch_wrapped_tensor")
+_is_batched = _private("_C._functorch.is_legacy_batchedtensor")
+_AccumulateGrad = _private("_C._functions.AccumulateGrad")
+_PythonNode = _private("autograd.function.BackwardCFunction")
+
+TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
+_CHECKPOINT_FILE = os.path.join(TORCH_DIRECTORY, "utils", "checkpoint.py")
+_DYNAMO_FILE = os.path.join(TORCH_DIRECTORY, "_dynamo", "eval_frame.py")
+_SCALER_FILES = ("grad_scaler.py", "sharded_grad_scaler.py")
+_APPLY_CODE = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+class unseen:
+    """Runs gradtap's own tensor code out of sight of every mode, autocast and (unless `grad`) autograd."""
+
+    __slots__ = ("_grad", "_guards", "_was_grad")
+
+    def __init__(self, *, grad: bool = False) -> None:
+        self._grad = grad
+
+    def __enter__(self) -> None:
+        self._guards = [_no_torch_function()]
+        if any_autocast():
+            self._guards.append(_no_autocast())
+        if _dispatch_modes():  # selective checkpointing counts the ops that its mode sees
+            self._guards.append(_no_dispatch_modes())
+        for guard in self._guards:
+            guard.__enter__()
+        self._was_grad = torch.is_grad_enabled()
+        if not self._grad:
+            _set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        _set_grad_enabled(self._was_grad)
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
+
+
+# Tensors
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def has_accumulate_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def is_functorch(tensor: Tensor) -> bool:
+    """Whether it is wrapped by a `torch.func` transform, or batched by `is_grads_batched`."""
+    return _is_wrapped(tensor) or _is_batched(tensor)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, with no collective; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shape(tensor: Tensor) -> tuple[int, ...]:
+    """The sizes as plain numbers: -1 for a ragged one, and none before a lazy parameter has them."""
+    if tensor.is_nested:
+        return (tensor.size(0), *[-1] * (tensor.dim() - 1))
+    return tuple(tensor.shape)
+
+
+# Graph nodes
+
+
+def sequence_number(node: GradFn) -> int:
+    return node._sequence_nr()
+
+
+def leaf_of(node: GradFn) -> Tensor | None:
+    return node.variable if type(node) is _AccumulateGrad else None
+
+
+def function_of(node: GradFn) -> Any:
+    """The custom `autograd.Function` behind a node, or None for a built-in one."""
+    return node._forward_cls if isinstance(node, _PythonNode) else None
+
+
+def name_of(node: GradFn) -> str:
+    """A node's name, nearer to what users write: `MulBackward0` gives `mul`."""
+    name = re.sub(r"Backward\d*$", "", re.sub(r"^.*::", "", node.name()))
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def is_cast(node: GradFn) -> bool:
+    return node.name() == "ToCopyBackward0"
+
+
+def is_checkpoint(function: Any) -> bool:
+    return function.__name__ == "CheckpointFunction"
+
+
+# Function modes
+
+
+def push_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
+    """Put `mode` on this thread's stack, under `depth` others."""
+    above = [_pop_mode() for _ in range(min(depth, _function_modes()))]
+    for other in (mode, *reversed(above)):
+        _push_mode(other)
+
+
+def remove_mode(mode: TorchFunctionMode) -> int | None:
+    """Take `mode` from wherever it is on this thread's stack, and say under how many others it lay."""
+    above, depth = [], None
+    while _function_modes():
+        top = _pop_mode()
+        if top is mode:
+            depth = len(above)
+            break
+        above.append(top)
+    for other in reversed(above):
+        _push_mode(other)
+    return depth
+
+
+# What the Python stack tells
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def in_function_forward() -> bool:
+    """`Function.apply` turns off forward-mode AD along with grad mode, which `no_grad` does not."""
+    return not _forward_ad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def applying(start: FrameType) -> Iterator[tuple[int, FrameType]]:
+    """For each `Function.apply` under way, innermost first: its node's sequence number, and its frame."""
+    inner = start
+    for frame in frames(start):
+        if frame.f_code is _APPLY_CODE:
+            code = inner.f_code
+            first = inner.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
+            context = first[0] if type(first) is tuple and first else first  # a decorator's *args
+            # With `setup_context` the forward is not given the node; it is then the newest one.
+            yield (sequence_number(context) if function_of(context) else next_sequence_number() - 1), frame
+        inner = frame
+
+
+def applied(frame: FrameType) -> tuple[Any, tuple[Any, ...]]:
+    """The Function and the arguments of a frame from `applying`."""
+    names = frame.f_locals
+    return names["cls"], names["args"]
+
+
+def hook_kwargs(frame: FrameType) -> dict[str, Any]:
+    """The keyword arguments of the call that runs a global pre-hook, which is not given them."""
+    return frame.f_locals.get("kwargs") or {}
+
+
+def is_unwinding(frame: FrameType) -> bool:
+    """Whether `frame` runs a forward hook because the forward raised."""
+    return frame.f_code.co_name == "_call_impl"
+
+
+def in_recomputation(start: FrameType) -> bool:
+    """Whether non-reentrant checkpointing is running a forward again."""
+    return any(f.f_code.co_name == "recompute_fn" and f.f_code.co_filename == _CHECKPOINT_FILE for f in frames(start))
+
+
+def is_compiled_frame(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == _DYNAMO_FILE
+
+
+def is_scaler_frame(frame: FrameType) -> bool:
+    code = frame.f_code
+    return code.co_name in ("scale", "apply_scale") and code.co_filename.endswith(_SCALER_FILES)
+
+
+# Modules
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def children(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, this lists a shared module under each of its names."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def own_parameters(module: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in module._parameters.items() if parameter is not None}
+
+
+def wrapped(module: nn.Module) -> nn.Module | None:
+    """The module inside a DDP, compile, checkpoint or FSDP wrapper."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return module.module
+    return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+
+
+class ModuleHook:
+    """A forward hook or pre-hook, given keyword arguments, that copies and pickles of the module don't get.
+
+    The module's dicts of hooks must stay the same objects, since users' handles point to them. So each is told,
+    by an attribute that `copy` and `pickle` look up on the instance, to leave this hook's key out.
+    """
+
+    def __init__(self, module: nn.Module, hook: Callable[..., Any], *, pre: bool, first: bool = False) -> None:
+        self._tables: list[Any]
+        if pre:
+            self._handle = module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True)
+            self._tables = [module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs]
+        else:
+            self._handle = module.register_forward_hook(hook, prepend=first, with_kwargs=True, always_call=True)
+            self._tables = [module._forward_hooks, module._forward_hooks_with_kwargs]
+            self._tables.append(module._forward_hooks_always_called)
+        for table in self._tables:
+            vars(table).setdefault("__reduce_ex__", _ReduceWithout(table)).keys.add(self._handle.id)
+
+    def keep_last(self) -> None:
+        """Move behind hooks that were added since. It takes effect from the next time the hooks are read."""
+        self._tables[0].move_to_end(self._handle.id)
+
+    def remove(self) -> None:
+        self._handle.remove()
+        for table in self._tables:
+            reducer = vars(table)["__reduce_ex__"]
+            reducer.keys.discard(self._handle.id)
+            if not reducer.keys:
+                del table.__reduce_ex__
+        self._tables = []
+
+
+class _ReduceWithout:
+    def __init__(self, table: "OrderedDict[int, Any]") -> None:
+        self._table = weakref.ref(table)
+        self.keys: set[int] = set()
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        kept = [item for item in (self._table() or {}).items() if item[0] not in self.keys]
+        return OrderedDict, (), None, None, iter(kept)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def has_fast_path(module: nn.Module) -> bool:
+    """In eval, with no graph to build, these run a fused kernel, unless a mode or a hook is present."""
+    return not module.training and isinstance(
+        module, nn.TransformerEncoder | nn.TransformerEncoderLayer | nn.MultiheadAttention
+    )
+
+
+# Optimizers
+
+SCALER_UPDATE = "amp_update_scale"  # the function that `GradScaler.update` calls, whether it skipped the step or not
+
+
+def live_optimizers() -> list[torch.optim.Optimizer]:
+    """Nothing lists them, so this searches the heap: tens of milliseconds."""
+    return [item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer)]
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+# torch.compile
+
+
+class _Eager:
+    """Holds `torch.compile` off while any trace is open, in whichever order they close."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holders = 0
+
+    def acquire(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._stance = torch.compiler.set_stance("force_eager")
+                warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+                self._filter = warnings.filters[0]
+            self._holders += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._stance.__exit__(None, None, None)
+                if self._filter in warnings.filters:
+                    warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
+
+
+eager = _Eager()

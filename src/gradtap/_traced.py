@@ -1,0 +1,167 @@
+"""A trace's calls and taps: views of its records and of the tensors it kept."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from gradtap._analysis import gradients
+from gradtap._calls import entries
+from gradtap._calls.call import Call, Grads, PartlyKnown, Replaced
+from gradtap._capture.state import Kept
+from gradtap._errors import GradtapError, listed, near
+from gradtap._records import Side, TraceRecord
+
+
+class TracedCall(Call):
+    def __init__(self, record: TraceRecord, kept: Kept | None, backward: int | None, index: int, address: str) -> None:
+        self._trace = record
+        self._kept = kept
+        self._backward = backward
+        self._index = index
+        self._record = record.calls[index]
+        self.name = self._record.name
+        self.address = address
+
+    def __repr__(self) -> str:
+        return f"<Call {self.address!r}: {self._record.type}{', returns its input' * self.passthrough}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TracedCall) and other._record is self._record and other._backward == self._backward
+
+    def __hash__(self) -> int:
+        return hash((id(self._record), self._backward))
+
+    @property
+    def module(self) -> nn.Module | None:  # type: ignore[override]
+        return self._kept.targets[self._index] if self._kept and self._record.kind == "module" else None
+
+    @property
+    def function(self) -> Callable[..., Any] | None:  # type: ignore[override]
+        return self._kept.targets[self._index] if self._kept and self._record.kind == "function" else None
+
+    @property
+    def passthrough(self) -> bool:
+        """Whether it returned its own input; it then shows that tensor's gradient from all later uses."""
+        return bool(self._record.passthrough)
+
+    @property
+    def grad_outputs(self) -> Grads:
+        return self._gradients("grad_output")
+
+    @property
+    def grad_inputs(self) -> Grads:
+        return self._gradients("grad_input")
+
+    @property
+    def grad_params(self) -> Grads:
+        return self._gradients("grad_params")
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        return dict(self._keeping("forward values", ("all",)).arguments[self._index])
+
+    @property
+    def inputs(self) -> Mapping[str, Tensor]:
+        return entries.entries(self.arguments)
+
+    @property
+    def outputs(self) -> Mapping[str, Tensor]:
+        outputs = self._keeping("forward values", ("all",)).outputs.get(self._index)
+        if outputs is None or self._record.raised:
+            raise GradtapError(f"{self.address!r} has no outputs: its forward raised, or is still running.")
+        return dict(outputs)
+
+    @property
+    def loss_scale(self) -> float:
+        backward = self._pass()
+        return 1.0 if backward is None else self._trace.passes[backward].loss_scale
+
+    @property
+    def replaced(self) -> list[Replaced]:
+        found = []
+        for backward in self._passes():
+            for position, change in enumerate(self._trace.passes[backward].replaced.get(self._index, ())):
+                tensors = self._kept.replaced.get((backward, self._index, position)) if self._kept else None
+                place = (change.site.file, change.site.line) if change.site else (None, None)
+                norms = [None if stats is None else stats.norm for stats in (change.before, change.after)]
+                found.append(Replaced(change.side, change.key, change.hook, *place, *(tensors or (None, None)), *norms))
+        return found
+
+    def _keys(self, side: Literal["input", "output"]) -> tuple[list[str], list[str]]:
+        described = self._record.inputs if side == "input" else self._record.outputs
+        return [e.key for e in described if e.requires_grad and e.same_as is None], [e.key for e in described]
+
+    def _keeping(self, what: str, levels: tuple[str, ...]) -> Kept:
+        if self._kept is None:
+            raise GradtapError(f"A saved trace holds no tensors, so {self.address!r} has no {what}. Use rows().")
+        if self._kept.keep not in levels:
+            raise GradtapError(
+                f"The {what} of {self.address!r} were not kept: the trace has keep={self._kept.keep!r}. "
+                f"Trace with keep={levels[0]!r}, or read the statistics in rows()."
+            )
+        return self._kept
+
+    def _passes(self) -> Sequence[int]:
+        return range(len(self._trace.passes)) if self._backward is None else [self._backward]
+
+    def _pass(self) -> int | None:
+        """The one pass that this call's gradients come from."""
+        passes = self._trace.passes
+        reached = [index for index in self._passes() if gradients.reached(passes[index], self._index)]
+        if len(reached) > 1:
+            raise GradtapError(
+                f"{len(reached)} backward passes reached {self.address!r} ({listed([*map(str, reached)], quote=False)}). "
+                f"Read one through t.passes, as in t.passes[{reached[0]}]"
+                f"{'.taps' * (self._record.kind == 'tap')}[{self.address!r}]."
+            )
+        touched = reached or [index for index in self._passes() if self._index in passes[index].gradients]
+        return touched[0] if touched else None
+
+    def _gradients(self, side: Side) -> Grads:
+        kept = self._keeping("gradient tensors", ("grads", "all"))
+        if not self._trace.passes:
+            raise GradtapError(
+                f"No backward pass has run in this trace, so {self.address!r} has no gradients. "
+                "Call loss.backward() while the trace is open."
+            )
+        backward = self._pass()
+        known: dict[str, Tensor | None] = dict.fromkeys(entry.key for entry in self._record.entries(side))
+        errors = {}
+        if backward is not None:
+            for gradient in self._trace.passes[backward].gradients[self._index]:
+                if gradient.side == side and gradient.unknown:
+                    errors[gradient.key] = f"{side} {gradient.key!r} of {self.address!r} is not known: {gradient.unknown}."
+                elif gradient.side == side:
+                    known[gradient.key] = kept.gradients[backward, self._index, side, gradient.key]
+        return PartlyKnown(known, errors) if errors else known
+
+
+class Tap:
+    """A named tensor's gradient."""
+
+    def __init__(self, call: TracedCall) -> None:
+        self._call = call
+        self.name = call.name
+        self.address = call.address
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._call._gradients("tap")["output"]
+
+    @property
+    def replaced(self) -> list[Replaced]:
+        return self._call.replaced
+
+    def __repr__(self) -> str:
+        return f"<Tap {self.address!r}>"
+
+
+class Taps(dict[str, Tap]):
+    def __missing__(self, name: str) -> Tap:
+        if isinstance(name, str) and name.endswith("#0") and name[:-2] in self:
+            return self[name[:-2]]
+        several = [address for address, tap in self.items() if tap.name == name]
+        if several:
+            raise GradtapError(f"The tap {name!r} ran {len(several)} times. Pick one of {listed(several)}.")
+        raise GradtapError(f"There is no tap {name!r}. {near(str(name), self)}")

@@ -1,0 +1,44 @@
+import os
+import warnings
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+from torch.nn.modules import module as module_hooks
+from torch.optim import optimizer as optimizer_hooks
+
+torch.set_num_threads(1)
+os.environ["COLUMNS"] = "80"
+warnings.filterwarnings("ignore", module="transformers")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.explicit, Phase.generate, Phase.shrink],
+    report_multiple_bugs=False,
+    max_examples=int(os.environ.get("EXAMPLES", 300)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def global_state():
+    return {
+        "module pre-hooks": len(module_hooks._global_forward_pre_hooks),
+        "module hooks": len(module_hooks._global_forward_hooks),
+        "optimizer pre-hooks": len(optimizer_hooks._global_optimizer_pre_hooks),
+        "optimizer hooks": len(optimizer_hooks._global_optimizer_post_hooks),
+        "function modes": torch._C._len_torch_function_stack(),
+        "grad mode": torch.is_grad_enabled(),
+    }
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_clean():
+    """Fails any test that leaves a global hook or a mode behind."""
+    torch.manual_seed(0)
+    before = global_state()
+    yield
+    assert global_state() == before
