@@ -1,4 +1,5 @@
 import os
+import sys
 import warnings
 
 import pytest
@@ -7,6 +8,9 @@ from hypothesis import HealthCheck, Phase, settings
 from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 
+from gradtap._cli.main import main
+
+pytest.register_assert_rewrite("twin")
 torch.set_num_threads(1)
 os.environ["COLUMNS"] = "80"
 warnings.filterwarnings("ignore", module="transformers")
@@ -42,3 +46,19 @@ def seeded_and_clean():
     before = global_state()
     yield
     assert global_state() == before
+
+
+@pytest.fixture
+def invoke(monkeypatch, capfd, tmp_path):
+    """Runs the command in this process, and gives what it printed."""
+
+    def invoke(*args, status=0):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["gradtap", *map(str, args)])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert (stop.value.code or 0) == status
+        return capfd.readouterr()
+
+    return invoke

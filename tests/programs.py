@@ -100,7 +100,8 @@ class Program(nn.Module):
                 values.append(OPS[op](a, b, self))
             elif self.parts:
                 part = self.parts[op % len(self.parts)]
-                values += unpack([lambda: part(a), lambda: part(a, b), lambda: part(extra={"b": [b]}, x=a)][how]())[::-1]  # noqa: B023
+                result = part(a) if how == 0 else part(a, b) if how == 1 else part(extra={"b": [b]}, x=a)
+                values += unpack(result)[::-1]
         return PACKERS[self.spec.packer](*(values[-1 - k % len(values)] for k in self.spec.results))
 
 

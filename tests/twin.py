@@ -103,10 +103,11 @@ class Twin(TorchFunctionMode):
         clones = {}
 
         def clone(tensor):
-            if id(tensor) not in clones and tensor.requires_grad:
+            key = id(self.current(tensor))
+            if key not in clones and tensor.requires_grad:
                 new = tensor.clone()
-                clones[id(tensor)] = (tensor, new, new._version)
-            return clones[id(tensor)][1] if tensor.requires_grad else tensor
+                clones[key] = (tensor, new, new._version)
+            return clones[key][1] if tensor.requires_grad else tensor
 
         args, kwargs = mapped((args, kwargs), clone)
         for key, tensor in named_inputs(module, args, kwargs).items():
@@ -124,15 +125,15 @@ class Twin(TorchFunctionMode):
         done = {}
 
         def clone(tensor):
-            if id(tensor) not in done and tensor.requires_grad:
+            key = id(self.current(tensor))
+            if key not in done and tensor.requires_grad:
                 original, version = originals.get(id(tensor), (None, None))
+                done[key] = tensor.clone()
                 if original is not None and not self.was_written(tensor, version):
                     current = self.current(original)
-                    self.stand_ins[id(current)] = (current, tensor.clone())
-                    done[id(tensor)] = original
-                else:
-                    done[id(tensor)] = tensor.clone()
-            return done.get(id(tensor), tensor)
+                    self.stand_ins[id(current)] = (current, done[key])
+                    done[key] = original
+            return done.get(key, tensor)
 
         cloned = mapped(result, clone)
         for key, tensor in flatten(cloned, "output").items():
@@ -161,8 +162,10 @@ def assert_same_gradient(got, expected, label, *, rtol=1e-5, floor=0.0):
 
 
 def assert_matches(trace, twin, **tolerance):
-    assert [call.name for call in trace.calls] == [call.name for call in twin.calls]
-    for call, expected in zip(trace.calls, twin.calls, strict=True):
+    registered = {name for name, _ in twin.model.named_modules()}  # the twin can't hook what a forward makes
+    calls = [call for call in trace.calls if call.name in registered]
+    assert [call.name for call in calls] == [call.name for call in twin.calls]
+    for call, expected in zip(calls, twin.calls, strict=True):
         for side in ("grad_outputs", "grad_inputs", "grad_params"):
             got, wanted = getattr(call, side), getattr(expected, side)
             assert list(got) == list(wanted), f"{side} of {call.address!r}"

@@ -175,7 +175,8 @@ def push_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
 
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Take `mode` from wherever it is on this thread's stack, and say under how many others it lay."""
-    above, depth = [], None
+    above: list[TorchFunctionMode] = []
+    depth = None
     while _function_modes():
         top = _pop_mode()
         if top is mode:

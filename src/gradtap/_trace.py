@@ -112,7 +112,9 @@ class Trace(Session):
             if self._backward is not None and len(found) > 1:
                 found = [call for call in found if call._pass() is not None] or found
             if len(found) > 1:
-                raise GradtapError(f"{address!r} ran {len(found)} times. Pick one of {listed([c.address for c in found])}.")
+                raise GradtapError(
+                    f"{address!r} ran {len(found)} times. Pick one of {listed([c.address for c in found])}."
+                )
             call = found[0]
         elif "#" in address and name in by_name and number.isdecimal() and len(number) < 10:
             if int(number) >= len(by_name[name]):
@@ -181,15 +183,16 @@ class Trace(Session):
         if self._recorder is not None:
             self._recorder.diagnose()
         with _torch.unseen():
-            for index, backward in enumerate(record.passes if self._kept else ()):
-                for call, found in backward.gradients.items():
-                    for gradient in found:
-                        tensor = self._kept and self._kept.gradients.get((index, call, gradient.side, gradient.key))
-                        if tensor is not None and not gradient.sketch:
-                            gradient.sketch = [number / backward.loss_scale for number in stats.sketch(tensor)]
+            for (index, call, side, key), tensor in self._kept.gradients.items() if self._kept else ():
+                backward = record.passes[index]
+                for gradient in backward.gradients[call]:
+                    if (gradient.side, gradient.key) == (side, key) and not gradient.sketch:
+                        gradient.sketch = [number / backward.loss_scale for number in stats.sketch(tensor)]
         if self._backward is None:
             return record
-        findings = [msgspec.structs.replace(f, backward=None) for f in record.findings if f.backward in (None, self._backward)]
+        findings = [
+            msgspec.structs.replace(f, backward=None) for f in record.findings if f.backward in (None, self._backward)
+        ]
         return msgspec.structs.replace(record, passes=[record.passes[self._backward]], findings=findings)
 
     def save(self, path: str | os.PathLike[str], *, source: bool = True) -> None:

@@ -83,9 +83,10 @@ class TracedCall(Call):
         for backward in self._passes():
             for position, change in enumerate(self._trace.passes[backward].replaced.get(self._index, ())):
                 tensors = self._kept.replaced.get((backward, self._index, position)) if self._kept else None
-                place = (change.site.file, change.site.line) if change.site else (None, None)
-                norms = [None if stats is None else stats.norm for stats in (change.before, change.after)]
-                found.append(Replaced(change.side, change.key, change.hook, *place, *(tensors or (None, None)), *norms))
+                file, line = (change.site.file, change.site.line) if change.site else (None, None)
+                before, after = tensors or (None, None)
+                old, new = (None if stats is None else stats.norm for stats in (change.before, change.after))
+                found.append(Replaced(change.side, change.key, change.hook, file, line, before, after, old, new))
         return found
 
     def _keys(self, side: Literal["input", "output"]) -> tuple[list[str], list[str]]:
@@ -111,7 +112,7 @@ class TracedCall(Call):
         reached = [index for index in self._passes() if gradients.reached(passes[index], self._index)]
         if len(reached) > 1:
             raise GradtapError(
-                f"{len(reached)} backward passes reached {self.address!r} ({listed([*map(str, reached)], quote=False)}). "
+                f"{len(reached)} backward passes reached {self.address!r}. "
                 f"Read one through t.passes, as in t.passes[{reached[0]}]"
                 f"{'.taps' * (self._record.kind == 'tap')}[{self.address!r}]."
             )
@@ -131,7 +132,9 @@ class TracedCall(Call):
         if backward is not None:
             for gradient in self._trace.passes[backward].gradients[self._index]:
                 if gradient.side == side and gradient.unknown:
-                    errors[gradient.key] = f"{side} {gradient.key!r} of {self.address!r} is not known: {gradient.unknown}."
+                    errors[gradient.key] = (
+                        f"{side} {gradient.key!r} of {self.address!r} is not known: {gradient.unknown}."
+                    )
                 elif gradient.side == side:
                     known[gradient.key] = kept.gradients[backward, self._index, side, gradient.key]
         return PartlyKnown(known, errors) if errors else known

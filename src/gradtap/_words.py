@@ -39,3 +39,8 @@ def count(how_many: int, noun: str) -> str:
 def title(address: str) -> str:
     """The root's name is empty, which a table can't show."""
     return f"(model){address}" if not address or address[0] in "#/" else address
+
+
+def relative(address: str, outer: str) -> str:
+    """`.mlp.act` for `h.0.mlp.act` inside `h.0`."""
+    return address[len(outer) :] if outer and address.startswith(f"{outer}.") else address

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gradtap._analysis import gradients
 from gradtap._ops import kinds, reasons
 from gradtap._records import Flow, PassRecord, Replacement, Site, Stats, Step, TraceRecord, joint_norm
-from gradtap._words import number, title
+from gradtap._words import number, relative, title
 
 
 @dataclass
@@ -93,11 +93,12 @@ class PassIndex:
             ops = {step.op for step in self.backward.steps if record.ops[step.op].call in inside}
             names = {g.value: g.key for g in gradients.distinct(self.backward, call, "grad_input")}
         path = Path()
+        outer = "" if call is None or len(self.addresses[call]) < _LONG_NAME else self.addresses[call]
         waiting = {value: sum(op in ops for op, _ in flows) for value, flows in self.consumers.items()}
         for step in self.backward.steps:
             if step.op not in ops:
                 continue
-            move = self.move(step, names)
+            move = self.move(step, names, outer)
             if self._only_rearranges(move, step):
                 path.reshapes += 1
             elif move.kind != "gate" and (move.received is not None or move.sent or move.params):
@@ -106,7 +107,7 @@ class PassIndex:
                 waiting[flow.value] -= 1
                 forks = len(self.consumers[flow.value]) > 1 and (shown is None or flow.value in shown)
                 if forks and not waiting[flow.value]:
-                    path.items.append(self.fork(flow.value, ops, names))
+                    path.items.append(self.fork(flow.value, ops, names, outer))
         self._insert_rewrites(path, inside)
         return path
 
@@ -126,7 +127,9 @@ class PassIndex:
         if move.born_here or not (moves_all or (move.kind in kinds.JOINS and len(step.sent) == 1)):
             return False
         gain = gradients.ratio(joint_norm(flow.stats for flow in step.sent), move.received)
-        return move.kind in kinds.RESHAPES or (gain is not None and abs(gain - 1) < (0.01 if move.kind in kinds.CASTS else 1e-5))
+        return move.kind in kinds.RESHAPES or (
+            gain is not None and abs(gain - 1) < (0.01 if move.kind in kinds.CASTS else 1e-5)
+        )
 
     def _insert_rewrites(self, path: Path, calls: set[int]) -> None:
         for call in calls & self.backward.replaced.keys():
@@ -140,7 +143,7 @@ class PassIndex:
                     rewrite = Rewrite(self.addresses[call], replacement)
                     path.items.insert(first if replacement.side == "grad_output" else last, rewrite)
 
-    def move(self, step: Step, names: dict[int, str] | None = None) -> Move:
+    def move(self, step: Step, names: dict[int, str] | None = None, outer: str = "") -> Move:
         record = self.record
         op = record.ops[step.op]
         received = [self.backward.totals[value] for value in step.received if value in self.backward.totals]
@@ -156,8 +159,13 @@ class PassIndex:
             reason += "; a native tensor hook ran on what it received"
         nonfinite = sum(flow.stats.nonfinite for flow in flows)
         born_here = bool(nonfinite) and not any(stats.nonfinite for stats in received)
-        owner = "" if op.call is None else title(self.addresses[op.call])
-        return Move(step.op, op.name, op.kind, op.call, owner, op.site, norm, sent, params, gain, reason, nonfinite, born_here)
+        owner = self._owner(op.call, outer)
+        return Move(
+            step.op, op.name, op.kind, op.call, owner, op.site, norm, sent, params, gain, reason, nonfinite, born_here
+        )
+
+    def _owner(self, call: int | None, outer: str) -> str:
+        return "" if call is None else relative(title(self.addresses[call]), outer)
 
     def _parameter(self, value: int) -> str:
         """The name of the parameter that a value is, but for reshapes and casts."""
@@ -180,11 +188,11 @@ class PassIndex:
         op = self.record.values[candidate].op
         return "a leaf tensor" if op is None else f"{self.record.ops[op].name}'s result"
 
-    def fork(self, value: int, ops: set[int], names: dict[int, str]) -> Fork:
+    def fork(self, value: int, ops: set[int], names: dict[int, str], outer: str) -> Fork:
         shares = []
         for op, flow in self.consumers[value]:
             record = self.record.ops[op]
-            owner = "" if record.call is None else f" in {title(self.addresses[record.call])}"
+            owner = "" if record.call is None else f" in {self._owner(record.call, outer)}"
             shares.append((record.name + owner, record.site, flow.stats, op not in ops))
         total = self.backward.totals.get(value)
         if total is None or self.record.values[value].hooked:
@@ -194,6 +202,7 @@ class PassIndex:
         return Fork(self.name_of(value, names), total, shares, reason)
 
 
+_LONG_NAME = 20  # a call with a name this long doesn't repeat it in each step
 _MOVERS = kinds.RESHAPES | kinds.CASTS | kinds.COPIES | kinds.SPLITS | kinds.SELECTIONS
 _TRANSPARENT = kinds.RESHAPES | kinds.CASTS | {"gate"}
 

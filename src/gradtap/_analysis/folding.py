@@ -1,7 +1,7 @@
 """Folds stretches of a path that repeat, such as a transformer's blocks or an RNN's time steps."""
 
 import bisect
-import os
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -69,5 +69,7 @@ def _summary(items: list[Item]) -> tuple[str, float | None, float | None]:
     # Name it by the deepest module that holds most of its steps: a repeat may begin a step before its block.
     owners = sorted(move.owner.split(".") for move in moves)
     middle = owners[len(owners) // 4 : len(owners) - len(owners) // 4]
-    name = ".".join(os.path.commonprefix(middle))  # type: ignore[arg-type]
+    name = ".".join(
+        a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(middle[0], middle[-1], strict=False))
+    )
     return name or " to ".join(dict.fromkeys([moves[0].owner, moves[-1].owner])), moves[0].received, after

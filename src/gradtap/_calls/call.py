@@ -140,5 +140,7 @@ class PartlyKnown(Mapping[str, Tensor | None]):
         return len(self._known)
 
     def __repr__(self) -> str:
-        items = (f"{key!r}: {'<unknown>' if key in self._errors else repr(value)}" for key, value in self._known.items())
+        items = (
+            f"{key!r}: {'<unknown>' if key in self._errors else repr(value)}" for key, value in self._known.items()
+        )
         return f"{{{', '.join(items)}}}"

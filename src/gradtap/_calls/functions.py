@@ -96,7 +96,7 @@ def is_torch_function(candidate: object) -> bool:
 def signatures(kind: str) -> tuple[Signature, ...]:
     """The ways to call a function, with the names that its documentation uses."""
     found = []
-    packet = getattr(torch.ops.aten, kind, None)
+    packet: Any = getattr(torch.ops.aten, kind, None)
     for overload in packet.overloads() if hasattr(packet, "overloads") else ():
         arguments = getattr(packet, overload)._schema.arguments
         if any(argument.is_out for argument in arguments) or not any("Tensor" in str(a.type) for a in arguments):

@@ -17,7 +17,7 @@ def join(prefix: str, name: str) -> str:
 
 
 def walk(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """`named_modules()` without wrappers and their prefixes. A shared module comes once for each parent's name for it."""
+    """`named_modules()` without wrappers and their prefixes. A shared module comes under each of its names."""
     pending, opened = [(prefix, root)], set()
     while pending:
         name, module = pending.pop()

@@ -138,7 +138,12 @@ class Backward:
         for slot, sinks in totals.items():
             wires = self.wiring.incoming[slot]
             grad_fn, index = self.wiring.producers.get(slot, (None, 0))
-            if grad_fn is not None and (len(wires) > 1 or slot.hooked) and not slot.shared and self.wiring.runs(grad_fn):
+            if (
+                grad_fn is not None
+                and (len(wires) > 1 or slot.hooked)
+                and not slot.shared
+                and self.wiring.runs(grad_fn)
+            ):
                 from_engine[grad_fn].append((index, sinks))
             else:
                 _feed(wires, *sinks)
@@ -187,8 +192,8 @@ class Backward:
     def _enter_function(self, node: Node, received: Grads) -> None:
         """Follow the Python code of a custom backward, which may run a forward again and a backward of its own."""
         state = self._state
-        scope = Scope(_torch.next_sequence_number(), node)
-        scope.mark(scope.start, node.scope.owner(node.time)[0])
+        scope = Scope(_torch.next_sequence_number(), node, node.scope.owner(node.time)[0])
+        scope.mark(scope.start, scope.call)
         if (application := node.scope.applications.get(node.time)) is not None:
             for key, call in reversed(application.calls):
                 scope.unmatched.setdefault(key, []).append(call)

@@ -127,7 +127,10 @@ class Calls:
         returned = {id(tensor) for tensor in outputs.values()}
         untouched = set()
         for tensor, version, port in reversed(frame.inputs):
-            if id(tensor) in returned and _torch.version(tensor) == version:
+            # A write that makes no graph leaves the tensor the same value to autograd.
+            if id(tensor) in returned and (
+                _torch.version(tensor) == version or (port and state.views.slot(tensor, scope) is port.slot)
+            ):
                 untouched.add(id(tensor))
             elif port is not None:
                 port.slot.close(port, now)

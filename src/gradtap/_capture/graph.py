@@ -37,6 +37,7 @@ class Scope:
 
     start: int
     function: "Node | None" = None
+    call: int | None = None  # the call that applied the function
     running: bool = True
     frames: list[Any] = field(default_factory=list)  # the calls under way
     applications: dict[int, Application] = field(default_factory=dict)  # by time
@@ -183,7 +184,7 @@ class Graph:
                 node = self.node(grad_fn, scope)
                 if node.parents is None:
                     edges = [edge for edge in grad_fn.next_functions if edge[0] is not None]
-                    node.parents = [self.edge(*edge, node.scope) for edge in edges]
+                    node.parents = [self.edge(parent, index, node.scope) for parent, index in edges]
                     pending.extend((parent, node.scope) for parent, _ in edges)
 
     def clear(self) -> None:

@@ -31,8 +31,10 @@ class Modules:
         ]
 
     def remove(self) -> None:
-        for handle in (*self._handles, *self._late_exits):
+        for handle in self._handles:
             handle.remove()
+        for hook in self._late_exits:
+            hook.remove()
         self._late_exits.clear()
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -40,7 +42,9 @@ class Modules:
         scope = state.scope()
         if scope is None:
             if state.active and _torch.graph_task() == -1 and state.names.get(module) and not _torch.in_transform():
-                state.note("Modules that ran on another thread were not traced: a trace follows the one that opened it.")
+                state.note(
+                    "Modules that ran on another thread were not traced: a trace follows the one that opened it."
+                )
             return
         python = sys._getframe(1)
         frame = Frame(module, python, state.locate(scope), state.current_call(scope))

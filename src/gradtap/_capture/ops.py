@@ -66,7 +66,9 @@ class Ops(TorchFunctionMode):
         if not followed or (scope.function is not None and _torch.in_recomputation(sys._getframe())):
             return self._run(scope, event)
         with _torch.unseen(grad=True):
-            self._calls.enter_function(scope, frame, event.kind, functions.bind(event.function, event.args, event.kwargs))
+            self._calls.enter_function(
+                scope, frame, event.kind, functions.bind(event.function, event.args, event.kwargs)
+            )
         scope.frames.append(frame)
         raised = True
         try:
@@ -77,7 +79,9 @@ class Ops(TorchFunctionMode):
             scope.frames.pop()
             frame.python = None
             with _torch.unseen(grad=True):
-                self._calls.exit(scope, frame, event.args[0] if event.kind == "setitem" else event.result, raised=raised)
+                self._calls.exit(
+                    scope, frame, event.args[0] if event.kind == "setitem" else event.result, raised=raised
+                )
 
     def _run(self, scope: Scope, event: OpEvent) -> Any:
         with _torch.unseen():

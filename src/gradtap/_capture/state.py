@@ -78,7 +78,7 @@ class State:
             self.record.notes.append(text)
 
     def current_call(self, scope: Scope) -> int | None:
-        return scope.frames[-1].call if scope.frames else scope.owner(scope.start)[0]
+        return scope.frames[-1].call if scope.frames else scope.call
 
     def locate(self, scope: Scope) -> Site | None:
         if scope.frames:

@@ -53,7 +53,9 @@ def stored_values(tensor: Tensor) -> tuple[Tensor, int, int]:
     if tensor.is_contiguous():
         return tensor.view(-1), 1, 0
     # Read memory in its own order, and an expanded gradient (from `sum` or `mean`) only once.
-    dims = sorted(((step, size) for step, size in zip(tensor.stride(), tensor.shape, strict=True) if step), reverse=True)
+    dims = sorted(
+        ((step, size) for step, size in zip(tensor.stride(), tensor.shape, strict=True) if step), reverse=True
+    )
     distinct = tensor.as_strided([size for _, size in dims], [step for step, _ in dims])
     return distinct.reshape(-1), tensor.numel() // distinct.numel(), 0
 

@@ -71,7 +71,9 @@ def take(gradient: Tensor, carriers: list[Carrier], parts: list[int], window: Wi
     windows = [carrier.window for carrier in carriers if carrier.window is not None]
     first = windows[0]
     whole = gradient if gradient.stride() == first.base[1] else first.blank(gradient).copy_(gradient)
-    if not (0 in parts and (first == window or math.prod(first.view[0]) == gradient.numel() * (1 + first.real_of_complex))):
+    if not (
+        0 in parts and (first == window or math.prod(first.view[0]) == gradient.numel() * (1 + first.real_of_complex))
+    ):
         rest, whole = first.blank(gradient).copy_(gradient), first.blank(gradient)
         for part, cover in enumerate(windows):
             if part in parts:
@@ -147,8 +149,8 @@ class Views:
                 edges = grad_fn.next_functions  # type: ignore[union-attr]
                 if not edges or edges[0][0] is None:
                     break
-                grad_fn = edges[0][0]
-                slot.source = (self._graph.edge(*edges[0], scope), slot.node.time)
+                grad_fn, index = edges[0]
+                slot.source = (self._graph.edge(grad_fn, index, scope), slot.node.time)
                 slot = slot.source[0]
         return view.slot
 
@@ -172,7 +174,7 @@ class Views:
         while grad_fn is not None and _torch.leaf_of(grad_fn) is None:
             edges = grad_fn.next_functions
             for index, edge in enumerate(edges):
-                if edge[0] is not None and self._graph.edge(*edge, scope) is old_base:
+                if edge[0] is not None and self._graph.edge(edge[0], edge[1], scope) is old_base:
                     writer = self._graph.node(grad_fn, scope)
                     writer.carriers = writer.carriers or {}
                     carrier = Carrier(slot.window, [(slot, writer.time), *_path(slot)])

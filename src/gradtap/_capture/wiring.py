@@ -174,8 +174,8 @@ class Wiring:
             yield from slot.taps
         yield from slot.ports_at(scope, time)
         # To the code around a custom Function, what happens in its backward happens at the Function's time.
-        while scope.function is not None and not scope.running:
-            scope, time = scope.function.scope, scope.function.time
+        while (function := scope.function) is not None and not scope.running:
+            scope, time = function.scope, function.time
             yield from slot.ports_at(scope, time)
         # What a nested `grad` finds comes back through the Function's own edges; a nested `backward` bypasses them.
         if scope.function is not None and self._request.function == "backward":

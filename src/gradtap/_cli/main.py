@@ -39,7 +39,9 @@ def demo() -> None:
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in python -m.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(step: int, stop: bool, strict: bool, save: Path | None, is_module: bool, script: str, args: tuple[str, ...]) -> None:
+def run(
+    step: int, stop: bool, strict: bool, save: Path | None, is_module: bool, script: str, args: tuple[str, ...]
+) -> None:
     """Run SCRIPT as python would, trace one step, and report on standard error."""
     status = TraceJob(step, stop, strict, save).run(Script(script, args, is_module=is_module))
     sys.exit(status)  # type: ignore[arg-type]

@@ -58,7 +58,7 @@ class StepTracer(Observer):
         if _torch.graph_task() != -1:  # it steps inside the backward, whose end is then the step's
             self._steps_in_backward = True
             return
-        recorder = self.trace and self.trace._recorder
+        recorder = None if self.trace is None else self.trace._recorder
         if recorder is not None:
             if not recorder.state.record.passes:
                 return

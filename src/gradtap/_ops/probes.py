@@ -151,12 +151,12 @@ _AFTER: dict[str, Probe] = {
 
 
 def run(probe: Probe | None, op: OpEvent) -> Facts:
-    # Reducing a DTensor could start a collective.
-    if probe is None or any(_torch.is_dtensor(tensor) for tensor in op.inputs):
+    # Reducing a DTensor could start a collective, and the reasons are worded for real numbers.
+    if probe is None or any(_torch.is_dtensor(tensor) or tensor.is_complex() for tensor in op.inputs):
         return {}
     try:
         return {key: float(number) for key, number in probe(op).items()}
-    except Exception:  # empty, sparse, nested, complex or meta tensors, or bad arguments that torch will report
+    except Exception:  # empty, sparse, nested or meta tensors, or bad arguments that torch will report
         return {}
 
 

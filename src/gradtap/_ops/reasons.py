@@ -176,8 +176,10 @@ _REASONS: dict[str, Callable[[Seen], str]] = {
     "normalize": _fixed("projects out the input's own direction and divides by its norm"),
     **dict.fromkeys(
         kinds.DROPOUTS,
-        lambda op: f"blocks the entries it dropped (p = {op.facts['p']:g}) and scales the rest by "
-        + number(1 / (1 - op.facts["p"])),
+        lambda op: (
+            f"blocks the entries it dropped (p = {op.facts['p']:g}) and scales the rest by "
+            + number(1 / (1 - op.facts["p"]))
+        ),
     ),
     **dict.fromkeys(kinds.LOSSES, _loss),
     "where": _where,
@@ -185,8 +187,10 @@ _REASONS: dict[str, Callable[[Seen], str]] = {
     **dict.fromkeys(["embedding", "embedding_bag"], lambda op: "adds each token's gradient to its row of the table"),
     **dict.fromkeys(
         kinds.SELECTIONS,
-        lambda op: f"puts the gradient back where the {op.facts['outputs']:,.0f} entries were taken from, "
-        f"among {op.facts['inputs']:,.0f}",
+        lambda op: (
+            f"puts the gradient back where the {op.facts['outputs']:,.0f} entries were taken from, "
+            f"among {op.facts['inputs']:,.0f}"
+        ),
     ),
     "setitem": lambda op: "hands the written part to the new value, and blocks it from the old one",
     **dict.fromkeys(kinds.SPLITS, lambda op: "joins the gradients of its pieces"),

@@ -36,7 +36,9 @@ def _heading(index: PassIndex, call: int | None, backward: int | None) -> str:
         return f"The way back from the loss to the tap {name}{which}: {moments}"
     output, input = (gradients.norm(index.backward, call, side) for side in ("grad_output", "grad_input"))
     gain = gradients.gain(index.backward, call)
-    sizes = [f"{number(norm)} at its {side}" for norm, side in ((output, "output"), (input, "input")) if norm is not None]
+    sizes = [
+        f"{number(norm)} at its {side}" for norm, side in ((output, "output"), (input, "input")) if norm is not None
+    ]
     sizes += [f"gain {number(gain)}"] if gain is not None else []
     return f"Back through {name} ({kind}){which}" + (f": gradient norm {', '.join(sizes)}" if sizes else "")
 
@@ -85,7 +87,7 @@ def _write_fork(lines: Lines, fork: Fork) -> None:
     name = fit(f" at {fork.name}, used {len(fork.shares)} times", lines.width - len(flow) - 7)
     lines.add("  ", ("fork", "bold magenta"), name, " ", flow)
     for consumer, site, stats, outside in fork.shares[:_MOST_LISTED]:
-        place = ", ".join(filter(None, [site and site.label, "outside this call" * outside]))
+        place = ", ".join(filter(None, [site.label if site else "", "outside this call" * outside]))
         lines.wrap(f"{number(stats.norm):>8} from {consumer}", (f" ({place})" * bool(place), "dim"), indent=4, hang=9)
     if len(fork.shares) > _MOST_LISTED:
         lines.add(f"      and {len(fork.shares) - _MOST_LISTED:,} more")

@@ -53,7 +53,9 @@ def check_version(found: object, newest: int, name: str) -> None:
     if type(found) is not int or found < 1:
         raise GradtapError(f"{name} is damaged: its format version is {found!r}.")
     if found > newest:
-        raise GradtapError(f"{name} has format version {found}, and this gradtap reads up to {newest}. Upgrade gradtap.")
+        raise GradtapError(
+            f"{name} has format version {found}, and this gradtap reads up to {newest}. Upgrade gradtap."
+        )
 
 
 def load_trace(path: str | os.PathLike[str]) -> TraceRecord:

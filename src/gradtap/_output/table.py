@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from gradtap._analysis import gradients
 from gradtap._output.terminal import Lines, Part, fit
 from gradtap._records import PassRecord, Side, TraceRecord
-from gradtap._words import count, number, plain, title
+from gradtap._words import count, number, plain, relative, title
 
 _BAR = 8
 _MOST_PASSES = 4
@@ -79,21 +79,32 @@ def _cell(backward: PassRecord | None, call: int, side: Side) -> tuple[float | N
 
 def _table(lines: Lines, record: TraceRecord, backward: PassRecord | None, rows: list[_Row]) -> None:
     addresses = record.addresses()
-    labels, types = [], []
-    for row in rows:
-        call = record.calls[row.call]
-        mark = "=" * bool(call.passthrough) + "*" * (backward is not None and row.call in backward.replaced)
-        labels.append(plain(title(addresses[row.call])) + f" {mark}" * bool(mark))
-        types.append(plain(call.type))
-    step = 2 if max(2 * r.depth + cell_len(label) for r, label in zip(rows, labels, strict=True)) < lines.width - 50 else 1
+    names = [plain(title(addresses[row.call])) for row in rows]
+    if max(row.depth + cell_len(name) for row, name in zip(rows, names, strict=True)) > lines.width - 46:
+        root = ""
+        for position, row in enumerate(rows):  # the outermost call's name need not stand on every row
+            root = names[position] if not row.depth else root
+            names[position] = relative(names[position], root)
+    marks = [
+        "=" * bool(record.calls[row.call].passthrough) + "*" * (backward is not None and row.call in backward.replaced)
+        for row in rows
+    ]
+    labels = [f"{name} {mark}".rstrip() for name, mark in zip(names, marks, strict=True)]
+    types = [plain(record.calls[row.call].type) for row in rows]
+    roomy = max(2 * row.depth + cell_len(label) for row, label in zip(rows, labels, strict=True)) < lines.width - 50
+    step = 2 if roomy else 1
     indents = [min(step * row.depth, 16) for row in rows]
     room = lines.width - (4 * 9 + 1)
     longest = max(4, *(indent + cell_len(label) for indent, label in zip(indents, labels, strict=True)))
     type_width = min(max(6, *map(cell_len, types)), max(9, room - longest))
     name_width = min(longest, room - type_width)
-    outputs = [_cell(backward, row.call, "tap" if record.calls[row.call].kind == "tap" else "grad_output") for row in rows]
+    outputs = [
+        _cell(backward, row.call, "tap" if record.calls[row.call].kind == "tap" else "grad_output") for row in rows
+    ]
     scale = Scale([norm for norm, _ in outputs])
-    head = f"{fit('call', name_width)} {fit('module', type_width)} {'grad out':>8} {'':{_BAR}} {'gain':>8} {'params':>8}"
+    head = (
+        f"{fit('call', name_width)} {fit('module', type_width)} {'grad out':>8} {'':{_BAR}} {'gain':>8} {'params':>8}"
+    )
     lines.add((head, "bold"))
     for row, label, kind, indent, (norm, output) in zip(rows, labels, types, indents, outputs, strict=True):
         gain = None if backward is None else gradients.gain(backward, row.call)
@@ -106,14 +117,17 @@ def _table(lines: Lines, record: TraceRecord, backward: PassRecord | None, rows:
             (f" {'·':>8} ", "dim") if gain is None else f" {number(gain):>8} ",
             _cell(backward, row.call, "grad_params")[1],
         )
-    legend = f"grad out, params: norms of grad_output (bar: {scale}) and grad_params. gain: grad_input over grad_output."
-    keys = {" =": " = returns its own input.", "*": " * a hook replaced a gradient."}
-    legend += "".join(text for mark, text in keys.items() if any(label.rstrip("*" * (mark != "*")).endswith(mark) for label in labels))
+    legend = (
+        f"grad out, params: norms of grad_output (bar: {scale}) and grad_params. gain: grad_input over grad_output."
+    )
+    keys = {"=": " = returns its own input.", "*": " * a hook replaced a gradient."}
+    legend += "".join(text for sign, text in keys.items() if any(sign in mark for mark in marks))
     lines.wrap((legend + " ? not computed." * any("?" in cell[0] for _, cell in outputs), "dim"))
 
 
 def write_tables(lines: Lines, record: TraceRecord, passes: Sequence[int], *, brief: bool = False) -> None:
-    for index in passes[:_MOST_PASSES] or [None]:
+    shown: Sequence[int | None] = passes[:_MOST_PASSES]
+    for index in shown or [None]:
         backward = None if index is None else record.passes[index]
         rows = everything = _rows(record, backward, only_reached=len(record.passes) > 1)
         if backward is not None:
@@ -126,7 +140,9 @@ def write_tables(lines: Lines, record: TraceRecord, passes: Sequence[int], *, br
             _leaves(lines, record, backward)
         if len(rows) < len(everything):
             hidden = count(len(everything) - len(rows), "call")
-            lines.wrap((f"{hidden} inside repeated blocks are folded; `gradtap report` on a saved trace has all.", "dim"))
+            lines.wrap(
+                (f"{hidden} inside repeated blocks are folded; `gradtap report` on a saved trace has all.", "dim")
+            )
         lines.blank()
     if len(passes) > _MOST_PASSES:
         lines.wrap(f"{count(len(passes) - _MOST_PASSES, 'more pass')}: print t.passes[k] to see one.")

@@ -1,0 +1,54 @@
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+ROOT = Path(__file__).parent.parent
+
+
+class Fn(nn.Module):
+    """A module from a function of the module and its input."""
+
+    def __init__(self, function, **children):
+        super().__init__()
+        self.function = function
+        for name, child in children.items():
+            setattr(self, name, child)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def mlp(width=4):
+    return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+
+
+def row(result, name, kind):
+    (found,) = [r for r in result.rows() if r["name"] == name and r["kind"] == kind]
+    return found
+
+
+def flat(text):
+    """Text without its line breaks and padding."""
+    return " ".join(str(text).split())
+
+
+def line_marked(mark):
+    """The number of the calling function's line that ends with `# <mark>`."""
+    lines, first = inspect.getsourcelines(sys._getframe(1).f_code)
+    (number,) = [first + i for i, line in enumerate(lines) if line.rstrip().endswith(f"# {mark}")]
+    return number
+
+
+def python(*args, cwd=None, **env):
+    command = [sys.executable, *map(str, args)]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **env}
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300)
