@@ -1,10 +1,12 @@
+import contextlib
 import copy
 
 import programs
 import pytest
 import torch
 from hypothesis import event, given
-from twin import Twin, assert_matches, assert_same_bits, outcome
+from hypothesis import strategies as st
+from twin import Twin, assert_matches, assert_same_bits, assert_same_gradient, mapped, outcome
 
 import gradtap
 
@@ -37,3 +39,94 @@ def test_tracing_changes_no_bit_and_every_call_matches_the_twin(spec):
     assert_matches(t, twin, rtol=1e-9, floor=1e-12)
     assert str(t)
     assert t.explain("")
+
+
+def bend(grad, value):
+    """A rewrite that is not linear, and that needs the forward value."""
+    return grad * value.tanh() + 0.1 * grad.abs()
+
+
+class Bend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.value = x.detach().clone()
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return bend(grad, ctx.value)
+
+
+def rewrite_by_hand(module, sides):
+    def each_once(value, side):
+        done = {}
+        change = Bend.apply if side in sides else torch.clone
+        return mapped(value, lambda t: done.setdefault(id(t), (t, change(t)))[1])
+
+    def enter(module, args, kwargs):
+        module.real = dict(module._parameters)
+        module._parameters.update(each_once(module.real, "grad_params"))
+        return each_once((args, kwargs), "grad_input")
+
+    def exit(module, args, result):
+        module._parameters.update(module.real)
+        return each_once(result, "grad_output")
+
+    module.register_forward_pre_hook(enter, with_kwargs=True)
+    module.register_forward_hook(exit)
+
+
+def bent(grads, values):
+    return {key: bend(grad, values[key].detach()) for key, grad in grads.items() if grad is not None}
+
+
+HOOKS = {
+    "grad_output": lambda call: bent(call.grad_outputs, call.outputs),
+    "grad_input": lambda call: bent(call.grad_inputs, call.inputs),
+    "grad_params": lambda call: bent(call.grad_params, dict(call.module.named_parameters())),
+}
+
+
+@pytest.mark.filterwarnings("ignore::gradtap.GradtapWarning")
+@given(programs.specs(), st.data())
+def test_random_rewrites_match_a_twin_with_plain_functions(spec, data):
+    torch.manual_seed(0)
+    model = programs.Program(spec)
+    try:
+        plain = outcome(copy.deepcopy(model), programs.step)
+    except RuntimeError:
+        return
+    ran = set()
+    probe = copy.deepcopy(model)
+    for name, module in probe.named_modules():
+        module.register_forward_hook(lambda *_, name=name: ran.add(name))
+    outcome(probe, programs.step)
+    sides = st.sets(st.sampled_from(sorted(HOOKS)), min_size=1)
+    chosen = data.draw(st.dictionaries(st.sampled_from(sorted(ran)), sides, min_size=1, max_size=4))
+
+    def hooked(functions):
+        other = copy.deepcopy(model)
+        with contextlib.ExitStack() as stack:
+            for name, sides in chosen.items():
+                stack.enter_context(gradtap.hook(other, name, **{side: functions[side] for side in sides}))
+            return outcome(other, programs.step)
+
+    def assert_close(got, expected):
+        for position, (a, b) in enumerate(zip(got, expected, strict=True)):
+            assert_same_gradient(a, b, f"result {position}", rtol=1e-9, floor=1e-12)
+
+    try:
+        watched, rewritten = hooked(dict.fromkeys(HOOKS, lambda call: None)), hooked(HOOKS)
+    except gradtap.GradtapError:
+        watched = rewritten = None
+    twin = copy.deepcopy(model)
+    for name, sides in chosen.items():
+        rewrite_by_hand(twin.get_submodule(name), sides)
+    reference = outcome(twin, programs.step)
+    aliased = not torch.allclose(reference[0][0], plain[0][0], rtol=1e-12, atol=1e-12)
+    event("refused" if watched is None else "aliased write" if aliased else "compared")
+    if watched is not None:
+        assert_close(watched, plain)  # also with aliased writes, a hook that only watches changes nothing
+        assert rewritten[0][0] == plain[0][0]
+        if not aliased:
+            assert_close(rewritten, reference)

@@ -1,11 +1,26 @@
 """See, explain, change and watch the backward pass of an unmodified PyTorch model."""
 
+from gradtap import rules
 from gradtap._calls.call import Call
 from gradtap._errors import GradtapError, GradtapWarning
 from gradtap._findings import Finding
 from gradtap._load import load
+from gradtap._rewrite.custom import custom_backward
+from gradtap._rewrite.hook import hook
 from gradtap._tap import tap
 from gradtap._trace import Trace, trace
 
 __version__ = "0.1.0"
-__all__ = ["Call", "Finding", "GradtapError", "GradtapWarning", "Trace", "load", "tap", "trace"]
+__all__ = [
+    "Call",
+    "Finding",
+    "GradtapError",
+    "GradtapWarning",
+    "Trace",
+    "custom_backward",
+    "hook",
+    "load",
+    "rules",
+    "tap",
+    "trace",
+]

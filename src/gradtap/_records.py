@@ -169,6 +169,7 @@ class Replacement(Struct, omit_defaults=True):
     site: Site | None
     before: Stats | None
     after: Stats | None
+    step: int = 0  # how many steps of the pass came before it
 
 
 class PassRecord(Struct, omit_defaults=True):

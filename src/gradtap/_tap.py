@@ -5,30 +5,55 @@ import re
 import torch
 from torch import Tensor
 
+from gradtap import _torch
 from gradtap._calls import source
 from gradtap._capture import recorder
 from gradtap._errors import GradtapError
+from gradtap._rewrite.chain import Binding
+from gradtap._rewrite.gates import Crossing
+from gradtap._rewrite.hook import checked_rewriter
+from gradtap._rewrite.live import Function
 
 _ARGUMENT = re.compile(r"\btap\(\s*([\w.]+)\s*[,)]")
 
 
-def tap(x: Tensor, name: str | None = None) -> Tensor:
+def tap(x: Tensor, name: str | None = None, *, grad: Function | None = None) -> Tensor:
     """Name the gradient of `x`, as `x` is now, in the open trace or watch, and return `x` itself.
 
         h = gradtap.tap(layer(x), "hidden")
         ...
         t.taps["hidden"].grad
 
-    With none open it does nothing. With no name, it takes the variable's, or else its line's.
+    With none open it does nothing. With no name, it takes the variable's, or else its line's. With `grad`, a function
+    as for `hook`, it returns a new tensor and rewrites only what comes back through that one.
     """
     if not isinstance(x, Tensor):
         raise GradtapError(f"tap takes a tensor, not a {type(x).__name__}. Tap each tensor inside it by itself.")
     if name is not None and not isinstance(name, str):
         raise GradtapError(f"A tap's name is a string, not {name!r}.")
-    if not torch.compiler.is_compiling():
-        for listener in recorder.OPEN:
-            listener.tap(x, name or _default_name())
-    return x
+    if torch.compiler.is_dynamo_compiling():
+        return x if grad is None else _tap_uncompiled(x, name, grad)
+    return _tap(x, name, grad)
+
+
+def _tap(x: Tensor, name: str | None, grad: Function | None) -> Tensor:
+    if grad is None and not recorder.OPEN:
+        return x
+    name = name or _default_name()
+    traces = [(open, call) for open in recorder.OPEN if (call := open.tap(x, name)) is not None]
+    if grad is None:
+        return x
+    rewriter = checked_rewriter({"grad_input": grad}, save=True)
+    if not (torch.is_grad_enabled() and _torch.needs_grad(x)):
+        return x.clone()
+    crossing = Crossing(None, [Binding(rewriter, name)])
+    crossing.memo.traces, crossing.memo.missing = traces, "a tap has no forward to run"
+    copy = crossing.enter({"input": x}, {})[id(x)]
+    crossing.copies.clear()  # the result is a new tensor, not an alias of `x`
+    return crossing.exit({"output": copy})[id(copy)]
+
+
+_tap_uncompiled = _torch.uncompiled(_tap)
 
 
 def _default_name() -> str:

@@ -3,15 +3,18 @@
 tests/test_contract.py checks each behaviour that is relied on here.
 """
 
+import contextlib
 import functools
 import gc
 import os
 import re
+import sys
 import threading
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager as ContextManager
 from types import FrameType
 from typing import Any
 
@@ -54,8 +57,14 @@ _dispatch_modes = _private("_C._len_torch_dispatch_stack")
 _no_dispatch_modes = _private("utils._python_dispatch._disable_current_modes")
 _function_modes = _private("_C._len_torch_function_stack")
 _push_mode = _private("_C._push_on_torch_function_stack")
+_mode_at = _private("_C._get_function_stack_at")
 _pop_mode = _private("_C._pop_torch_function_stack")
 _is_wrapped = _private("_C._functorch.is_functorch_wrapped_tensor")
+_unwrap = _private("_C._functorch.get_unwrapped")
+_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
+keeps_graph: Callable[[], bool] = _private("_C._autograd._get_current_graph_task_keep_graph")
+after_backward: Callable[[Callable[[], None]], None] = _private("autograd.Variable._execution_engine.queue_callback")
+uncompiled: Callable[..., Any] = _private("_disable_dynamo")
 _is_batched = _private("_C._functorch.is_legacy_batchedtensor")
 _AccumulateGrad = _private("_C._functions.AccumulateGrad")
 _PythonNode = _private("autograd.function.BackwardCFunction")
@@ -96,7 +105,42 @@ class unseen:
 # Tensors
 
 
+def unwrapped(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor, and what it wraps at each level of `torch.func` transforms."""
+    yield tensor
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
+        yield tensor
+
+
+def needs_grad(tensor: Tensor) -> bool:
+    """`requires_grad`, which is false under `vmap` even where a gradient will come."""
+    return tensor.requires_grad or any(level.requires_grad for level in unwrapped(tensor))
+
+
+def memory(tensor: Tensor) -> int:
+    """Equal for live tensors that share their storage."""
+    *_, tensor = unwrapped(tensor)
+    tensor = local(tensor)
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether `torch.compile` is tracing it, so that it has no values."""
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") or (
+        is_dtensor(tensor) and is_symbolic(local(tensor))
+    )
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is plain strided memory that can be read and aliased."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return plain and not (tensor.is_nested or tensor.is_meta or is_functorch(tensor))
+
+
 def version(tensor: Tensor) -> int:
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -173,6 +217,16 @@ def push_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
         _push_mode(other)
 
 
+def push_mode_low(mode: TorchFunctionMode, *, lowest: bool) -> None:
+    """Put `mode` under users' modes, whose `with` blocks then still pop their own.
+
+    A default device's mode insists on the bottom. Traces come next, so that they see what hooks do.
+    """
+    stack = [_mode_at(index) for index in range(_function_modes())]
+    under = [m for m in stack if type(m).__name__ == "DeviceContext" or (not lowest and getattr(m, "lowest", False))]
+    push_mode(mode, len(stack) - len(under))
+
+
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Take `mode` from wherever it is on this thread's stack, and say under how many others it lay."""
     above: list[TorchFunctionMode] = []
@@ -207,12 +261,80 @@ def applying(start: FrameType) -> Iterator[tuple[int, FrameType]]:
     inner = start
     for frame in frames(start):
         if frame.f_code is _APPLY_CODE:
-            code = inner.f_code
-            first = inner.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
-            context = first[0] if type(first) is tuple and first else first  # a decorator's *args
+            context = _context(inner)
             # With `setup_context` the forward is not given the node; it is then the newest one.
-            yield (sequence_number(context) if function_of(context) else next_sequence_number() - 1), frame
+            yield (next_sequence_number() - 1 if context is None else sequence_number(context)), frame
         inner = frame
+
+
+def _context(forward: FrameType) -> GradFn:
+    code = forward.f_code
+    first = forward.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
+    context = first[0] if type(first) is tuple and first else first  # a decorator's *args
+    return context if function_of(context) else None
+
+
+def wrap_recomputations(start: FrameType, mark: object, around: Callable[[], ContextManager[Any]]) -> bool:
+    """Have each checkpoint and custom Function under way run its recomputation inside `around()`.
+
+    Each is wrapped once for a `mark`. The answer is false if a Function's node was out of reach.
+    """
+    complete, inner = True, start
+    for frame in frames(start):
+        code = frame.f_code
+        if code is _APPLY_CODE:
+            context = _context(inner)
+            if context is not None:
+                wrap_backward(context, mark, around)
+            elif not hasattr(applied(frame)[0], "gradtap_op"):
+                complete = False
+        elif code.co_filename == _CHECKPOINT_FILE and code.co_name in ("checkpoint", "_checkpoint_impl"):
+            generator = frame.f_locals.get("gen")
+            checkpoint = generator and generator.gi_frame and generator.gi_frame.f_locals.get("new_frame")
+            if checkpoint:
+                _wrap(checkpoint, "recompute_fn", checkpoint.recompute_fn, mark, around)
+        elif code.co_name == "_engine_run_backward":
+            break
+        inner = frame
+    return complete
+
+
+def wrap_backward(node: GradFn, mark: object, around: Callable[[], ContextManager[Any]]) -> None:
+    """The engine looks `apply` up on a custom Function's node, so one node's backward can be wrapped."""
+    reference, apply = weakref.ref(node), type(node).apply
+    _wrap(node, "apply", vars(node).get("apply") or (lambda *grads: apply(reference(), *grads)), mark, around)
+
+
+def _wrap(owner: Any, name: str, inner: Any, mark: object, around: Callable[[], ContextManager[Any]]) -> None:
+    marks = vars(owner).setdefault("_gradtap_marks", [])
+    if mark not in marks:
+        marks.append(mark)
+
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            with around():
+                return inner(*args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+
+def may_be_recomputed() -> bool:
+    return in_function_forward() or _saved_tensor_hooks(True) is not None
+
+
+def saving_directly() -> ContextManager[Any]:
+    """Keeps what gradtap saves for backward out of a checkpoint's count of saved tensors."""
+    if _saved_tensor_hooks(True) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def running_roots() -> tuple[Any, ...]:
+    """The tensors that the outermost running backward started from. On a GPU another thread has them."""
+    for start in (sys._getframe(), *sys._current_frames().values()):
+        found = [frame for frame in frames(start) if frame.f_code.co_name == "_engine_run_backward"]
+        if found:
+            return tuple(found[-1].f_locals["t_outputs"])
+    return ()
 
 
 def applied(frame: FrameType) -> tuple[Any, tuple[Any, ...]]:
@@ -259,6 +381,11 @@ def own_parameters(module: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in module._parameters.items() if parameter is not None}
 
 
+def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own dicts of parameters and of buffers."""
+    return module._parameters, module._buffers
+
+
 def wrapped(module: nn.Module) -> nn.Module | None:
     """The module inside a DDP, compile, checkpoint or FSDP wrapper."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
@@ -285,9 +412,25 @@ class ModuleHook:
         for table in self._tables:
             vars(table).setdefault("__reduce_ex__", _ReduceWithout(table)).keys.add(self._handle.id)
 
+    def suspend(self) -> Callable[[], None]:
+        """Take the hook away until the returned function is called."""
+        table, key = self._tables[0], self._handle.id
+        if key not in table:
+            return lambda: None
+        hook, first = table[key], next(iter(table)) == key
+        del table[key]
+
+        def resume() -> None:
+            if self._tables:
+                table[key] = hook
+                table.move_to_end(key, last=not first)
+
+        return resume
+
     def keep_last(self) -> None:
         """Move behind hooks that were added since. It takes effect from the next time the hooks are read."""
-        self._tables[0].move_to_end(self._handle.id)
+        if self._handle.id in self._tables[0]:
+            self._tables[0].move_to_end(self._handle.id)
 
     def remove(self) -> None:
         self._handle.remove()
@@ -334,6 +477,64 @@ def live_optimizers() -> list[torch.optim.Optimizer]:
     return [item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer)]
 
 
+class _Scalers:
+    """Finds the live `GradScaler`s. Each holds a reference to its class, so the count of those tells when to look."""
+
+    def __init__(self) -> None:
+        self._signature: list[int] = []
+        self._found: list[weakref.ref[Any]] = []
+
+    def __call__(self) -> list[Any]:
+        classes = [torch.amp.GradScaler]
+        for kind in classes:
+            classes.extend(kind.__subclasses__())
+        signature = [sys.getrefcount(kind) for kind in classes]
+        if signature != self._signature or any(reference() is None for reference in self._found):
+            self._signature = signature
+            self._found = [weakref.ref(item) for item in gc.get_objects() if type(item) in classes]
+        return [scaler for reference in self._found if (scaler := reference()) is not None]
+
+
+_scalers = _Scalers()
+
+
+def loss_scale(roots: Sequence[Any]) -> Tensor | None:
+    """The factor of the `GradScaler` that scaled these roots, if one did. It has no global accessor."""
+    node = next((root.grad_fn for root in roots if isinstance(root, Tensor)), None)
+    for _ in range(3):  # the scaled loss may be divided by a number of micro-batches, say
+        edges = node.next_functions if node is not None else ()
+        if len(edges) != 2 or edges[1][0] is not None:
+            break
+        if node.name() == "MulBackward0":  # type: ignore[union-attr]
+            scales = [scaler._scale for scaler in _scalers() if getattr(scaler, "_scale", None) is not None]
+            if len(scales) > 1 and len({float(scale) for scale in scales}) > 1:
+                scales = _nearest_scales(scales)
+            return scales[0] if scales else None
+        node = edges[0][0]
+    return None
+
+
+def _nearest_scales(scales: list[Tensor]) -> list[Tensor]:
+    """Of several scalers' factors, those of the scalers that the code calling `backward` can name."""
+    for start in (sys._getframe(), *sys._current_frames().values()):
+        stack = list(frames(start))
+        calls = [index for index, frame in enumerate(stack) if frame.f_code.co_name == "_engine_run_backward"]
+        for frame in stack[calls[-1] :] if calls else ():
+            near = list(frame.f_locals.values())
+            near += [
+                item
+                for owner in near
+                if isinstance(vars_ := getattr(owner, "__dict__", 0), dict)
+                for item in vars_.values()
+            ]
+            named = [item._scale for item in near if isinstance(item, torch.amp.GradScaler) and item._enabled]
+            if len({float(scale) for scale in named if scale is not None}) == 1:
+                return [scale for scale in named if scale is not None]
+    raise GradtapError(
+        "Several GradScalers with different scales are alive, and which one scaled this loss can't be told."
+    )
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
 
@@ -341,28 +542,65 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 # torch.compile
 
 
-class _Eager:
-    """Holds `torch.compile` off while any trace is open, in whichever order they close."""
+class Shared:
+    """A global setting that holds while anyone needs it, in whichever order they let go."""
 
-    def __init__(self) -> None:
+    def __init__(self, setting: Callable[[], Iterator[None]]) -> None:
+        self._setting = contextlib.contextmanager(setting)
         self._lock = threading.Lock()
         self._holders = 0
 
-    def acquire(self) -> None:
+    def __enter__(self) -> None:
         with self._lock:
             if not self._holders:
-                self._stance = torch.compiler.set_stance("force_eager")
-                warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-                self._filter = warnings.filters[0]
+                self._held = self._setting()
+                self._held.__enter__()
             self._holders += 1
 
-    def release(self) -> None:
+    def __exit__(self, *error: object) -> None:
         with self._lock:
             self._holders -= 1
             if not self._holders:
-                self._stance.__exit__(None, None, None)
-                if self._filter in warnings.filters:
-                    warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
+                self._held.__exit__(None, None, None)
 
 
-eager = _Eager()
+@Shared
+def eager() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@Shared
+def global_hooks() -> Iterator[None]:
+    """Silences a warning that global hooks also fire for a compiled module's wrapper, which gradtap allows for."""
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    added = warnings.filters[0]
+    yield
+    if added in warnings.filters:
+        warnings.filters.remove(added)  # type: ignore[attr-defined]
+
+
+@Shared
+def hook_guards() -> Iterator[None]:
+    """By default compiled code doesn't check modules' hooks, so blocks that share it would share their hooks too."""
+    from torch._dynamo import config
+
+    before, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+    yield
+    config.skip_nnmodule_hook_guards = before
+
+
+def forget_compiled() -> None:
+    """Code that was compiled before a hook was added would ignore it."""
+    from torch._dynamo import convert_frame
+
+    if convert_frame.input_codes.seen:
+        torch.compiler.reset()
+
+
+def never_compile_alone(*functions: Callable[..., Any]) -> None:
+    """Dynamo may inline these into a caller; where they are called from eager code they and their callees run as is."""
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+    for function in functions:
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))

@@ -87,6 +87,7 @@ class PassIndex:
         elif record.calls[call].kind == "tap":
             ends = {gradient.value for gradient in self.backward.gradients.get(call, ())}
             ops = self._ops_after(ends)
+            inside = {call, *(owner for op in ops if (owner := record.ops[op].call) is not None)}
             shown = ends.union(*(self.step_of[op].received for op in ops))
         else:
             inside = record.within(call)
@@ -95,7 +96,9 @@ class PassIndex:
         path = Path()
         outer = "" if call is None or len(self.addresses[call]) < _LONG_NAME else self.addresses[call]
         waiting = {value: sum(op in ops for op, _ in flows) for value, flows in self.consumers.items()}
-        for step in self.backward.steps:
+        rewrites = self._rewrites(inside)
+        for position, step in enumerate(self.backward.steps):
+            path.items += rewrites.pop(position, ())
             if step.op not in ops:
                 continue
             move = self.move(step, names, outer)
@@ -108,7 +111,7 @@ class PassIndex:
                 forks = len(self.consumers[flow.value]) > 1 and (shown is None or flow.value in shown)
                 if forks and not waiting[flow.value]:
                     path.items.append(self.fork(flow.value, ops, names, outer))
-        self._insert_rewrites(path, inside)
+        path.items += [item for items in rewrites.values() for item in items]
         return path
 
     def _ops_after(self, values: set[int]) -> set[int]:
@@ -131,17 +134,13 @@ class PassIndex:
             gain is not None and abs(gain - 1) < (0.01 if move.kind in kinds.CASTS else 1e-5)
         )
 
-    def _insert_rewrites(self, path: Path, calls: set[int]) -> None:
+    def _rewrites(self, calls: set[int]) -> dict[int, list[Item]]:
+        """By the step that they come before."""
+        found: dict[int, list[Item]] = defaultdict(list)
         for call in calls & self.backward.replaced.keys():
-            inside = self.record.within(call)
             for replacement in self.backward.replaced[call]:
-                places = [i for i, item in enumerate(path.items) if isinstance(item, Move) and item.call in inside]
-                if places or call == min(calls):
-                    first, last = (places[0], places[-1] + 1) if places else (0, len(path.items))
-                    while last < len(path.items) and isinstance(path.items[last], Rewrite):
-                        last += 1
-                    rewrite = Rewrite(self.addresses[call], replacement)
-                    path.items.insert(first if replacement.side == "grad_output" else last, rewrite)
+                found[replacement.step].append(Rewrite(self.addresses[call], replacement))
+        return found
 
     def move(self, step: Step, names: dict[int, str] | None = None, outer: str = "") -> Move:
         record = self.record

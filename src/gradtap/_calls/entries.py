@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
@@ -20,11 +21,11 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and members of a container; None for anything else."""
     if type(value) in _ATOMS:
         return None
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     if isinstance(value, Mapping):
         return value.items()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | nn.Module):
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, nn.Module)):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return None
 
@@ -42,7 +43,7 @@ def _collect(value: Any, path: str, found: dict[str, Tensor], parents: tuple[Any
         while path in found:  # as for the keys 1 and "1"
             path += "'"
         found[path] = value
-    elif (members := _members(value)) is not None and not any(value is parent for parent in parents):
+    elif (members := _members(value)) is not None and not _is_cycle(value, parents):
         for key, member in members:
             if type(member) not in _ATOMS:
                 _collect(member, f"{path}.{key}", found, (*parents, value))
@@ -53,26 +54,62 @@ def entries(named: Mapping[str, Any]) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in tensors(named).items() if is_differentiable(tensor)}
 
 
-def replace(value: Any, change: Callable[[Tensor], Any], parents: tuple[Any, ...] = ()) -> Any:
+class Hole:
+    """Stands for a tensor in a structure that must not keep the tensor itself."""
+
+    __slots__ = ("key",)
+
+    def __init__(self, key: Any) -> None:
+        self.key = key
+
+
+def fill(value: Any, tensors: Any) -> Any:
+    """`value` with `tensors[key]` in each hole."""
+    return replace(value, lambda hole: tensors[hole.key] if isinstance(hole, Hole) else hole)
+
+
+def replace(value: Any, change: Callable[[Any], Any]) -> Any:
     """`value` with `change` applied to each tensor. A container is copied only if something in it changes."""
-    if isinstance(value, Tensor):
-        return change(value)
+    return _map(value, change, False, ())[0]
+
+
+def substitute(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Like `replace`, but a list, dict or dataclass is changed in place: its owner must see what a call adds to it."""
+    return _map(value, change, True, ())[0]
+
+
+def _map(value: Any, change: Callable[[Any], Any], in_place: bool, parents: tuple[Any, ...]) -> tuple[Any, bool]:
+    """The new value, and whether it is another object. Dynamo traces this, and can't compare containers by `is`."""
+    if isinstance(value, (Tensor, Hole)):
+        new = change(value)
+        return new, new is not value
     members = _members(value)
-    if members is None or any(value is parent for parent in parents):
-        return value
-    old = list(members)
-    new = [replace(member, change, (*parents, value)) for _, member in old]
-    changed = {key: after for (key, before), after in zip(old, new, strict=True) if after is not before}
+    if members is None or _is_cycle(value, parents):
+        return value, False
+    mapped = [(key, *_map(member, change, in_place, (*parents, value))) for key, member in members]
+    changed = {key: member for key, member, is_new in mapped if is_new}
     if not changed:
-        return value
-    if isinstance(value, tuple):
-        return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return type(value)({**value, **changed})  # type: ignore[call-arg]
-    duplicate = _shallow_copy(value)
+        return value, False
+    if _is_immutable(value):
+        return _rebuilt(value, [member for _, member, _ in mapped], changed), True
+    target = value if in_place else _shallow_copy(value)
     for key, member in changed.items():
-        assign(duplicate, key, member)
-    return duplicate
+        _assign(target, key, member)
+    return target, not in_place
+
+
+def _is_cycle(value: Any, parents: tuple[Any, ...]) -> bool:
+    return not torch.compiler.is_dynamo_compiling() and any(value is parent for parent in parents)
+
+
+def _is_immutable(value: Any) -> bool:
+    return isinstance(value, tuple) or (isinstance(value, Mapping) and not isinstance(value, MutableMapping))
+
+
+def _rebuilt(value: Any, members: list[Any], changed: dict[Any, Any]) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+    return type(value)({**value, **changed})
 
 
 def _shallow_copy(value: Any) -> Any:
@@ -80,8 +117,8 @@ def _shallow_copy(value: Any) -> Any:
     return dict(value) if kind is dict else list(value) if kind is list else copy.copy(value)
 
 
-def assign(container: Any, key: Any, member: Any) -> None:
-    if isinstance(container, list | MutableMapping):
+def _assign(container: Any, key: Any, member: Any) -> None:
+    if isinstance(container, (list, MutableMapping)):
         container[key] = member
     else:
         object.__setattr__(container, key, member)  # a frozen dataclass too

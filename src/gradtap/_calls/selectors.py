@@ -93,6 +93,9 @@ class Selector:
         known = {name for name, _ in names.aliases}
         self.terms = [_term(item, known) for item in items]
         self.functions = {term.function for term in self.terms if term.function}
+        # Whether it can mean something that is not one of the given modules.
+        fixed = [isinstance(item, nn.Module) or (isinstance(item, str) and not item.startswith("*")) for item in items]
+        self.open_ended = names.open_ended or bool(self.functions) or not all(fixed)
         self._matches: dict[int, list[Term]] = {id(module): [] for _, module in names.aliases}
         for item, term in zip(items, self.terms, strict=True):
             matched = {id(module) for name, module in names.aliases if term.accepts(name, module)}

@@ -1,9 +1,14 @@
 """What trace, hook and watch need alike while code runs."""
 
+import threading
 import weakref
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+
+from gradtap import _torch
+from gradtap._calls import entries
 
 T = TypeVar("T")
 Self = TypeVar("Self", bound="Session")
@@ -24,6 +29,29 @@ class Session:
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         self._close(failed=kind is not None)
+
+
+class _Muted(threading.local):
+    """Inside `with muted:` the code that runs is gradtap's own, or a hook's: no trace, hook or watch follows it."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.depth -= 1
+
+
+muted = _Muted()
+
+
+def takes_fast_path(module: nn.Module, arguments: Any) -> bool:
+    """Whether this call would run attention's fused kernel, which a mode or a hook turns off."""
+    if not _torch.has_fast_path(module):
+        return False
+    tensors = (*entries.tensors({"": arguments}).values(), *module.parameters())
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 
 class TensorTable(Generic[T]):

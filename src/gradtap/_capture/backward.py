@@ -200,7 +200,9 @@ class Backward:
         where = (threading.get_ident(), _torch.graph_task())
         self._scopes[node] = (where, scope)
         state.scopes[where] = scope
-        _torch.push_mode(self._mode)  # the engine restores the stack after each node, also if it raises
+        _torch.push_mode_low(
+            self._mode, lowest=True
+        )  # the engine restores the stack after each node, also if it raises
 
     def _leave_function(self, node: Node, function: Any, wires: list[Wire], sent: Grads) -> Scope:
         where, scope = self._scopes.pop(node)

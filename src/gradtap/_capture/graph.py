@@ -40,7 +40,7 @@ class Scope:
     call: int | None = None  # the call that applied the function
     running: bool = True
     frames: list[Any] = field(default_factory=list)  # the calls under way
-    applications: dict[int, Application] = field(default_factory=dict)  # by time
+    applications: dict[float, Application] = field(default_factory=dict)  # by time
     unmatched: dict[str, list[int]] = field(default_factory=dict)  # the function's calls, by name, last first
     escapes: dict["Slot", "Port"] = field(default_factory=dict)  # gradient sent to tensors from outside
     _times: list[int] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Scope:
         self._times.append(time)
         self._owners.append((call, op))
 
-    def owner(self, time: int) -> tuple[int | None, int | None]:
+    def owner(self, time: float) -> tuple[int | None, int | None]:
         index = bisect.bisect_right(self._times, time)
         return self._owners[index - 1] if index else (None, None)
 
@@ -59,7 +59,7 @@ class Scope:
 @dataclass(eq=False, slots=True)
 class Node:
     scope: Scope
-    time: int
+    time: float
     op: int | None = None
     slots: dict[int, "Slot"] = field(default_factory=dict)
     visible: bool = False  # it made a tensor that the user's code held
@@ -92,7 +92,7 @@ class Slot:
     shared: bool = False  # more than one node has stood for it
     hidden_use: Scope | None = None  # used inside a Function of this scope without being passed to it
     window: "Window | None" = None  # for a view: its place in its base,
-    source: "tuple[Slot, int] | None" = None  # and what it was made from, and when
+    source: "tuple[Slot, float] | None" = None  # and what it was made from, and when
     taps: list[Port] = field(default_factory=list)
     ports: dict[Scope, list[Port]] = field(default_factory=dict)
 

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradtap import _torch
 from gradtap._calls import entries
+from gradtap._calls.tracker import takes_fast_path
 from gradtap._capture.calls import Calls
 from gradtap._capture.graph import Scope
 from gradtap._capture.state import Frame, State
@@ -21,6 +23,7 @@ class Modules:
         self._state = state
         self._calls = calls
         self._mode = mode
+        self._thread = threading.get_ident()
         self._late_exits: set[_torch.ModuleHook] = set()
         self.ran: set[int] = set()  # ids of modules
         self.skipped_without_grad = False
@@ -41,7 +44,8 @@ class Modules:
         state = self._state
         scope = state.scope()
         if scope is None:
-            if state.active and _torch.graph_task() == -1 and state.names.get(module) and not _torch.in_transform():
+            elsewhere = state.active and threading.get_ident() != self._thread and _torch.graph_task() == -1
+            if elsewhere and state.names.get(module) is not None:
                 state.note(
                     "Modules that ran on another thread were not traced: a trace follows the one that opened it."
                 )
@@ -53,7 +57,7 @@ class Modules:
             name = self._name(scope, frame)
             if name is not None:
                 self._calls.enter_module(scope, frame, name, arguments)
-            fast = _torch.has_fast_path(module) and not _builds_graph(module, arguments)
+            fast = takes_fast_path(module, arguments)
         scope.frames.append(frame)
         if fast:
             frame.mode_depth = _torch.remove_mode(self._mode)
@@ -101,8 +105,3 @@ class Modules:
             with _torch.unseen(grad=True):
                 self._calls.exit(scope, frame, result, raised=raised)
         frame.python, frame.inputs = None, []
-
-
-def _builds_graph(module: nn.Module, arguments: dict[str, Any]) -> bool:
-    tensors = (*entries.tensors(arguments).values(), *module.parameters())
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -32,6 +32,8 @@ _NO_VALUES = frozenset(
 
 
 class Ops(TorchFunctionMode):
+    lowest = True
+
     def __init__(self, state: State, calls: Calls) -> None:
         super().__init__()
         self._state = state

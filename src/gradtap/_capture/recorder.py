@@ -1,5 +1,6 @@
 """Puts the parts of capture together for one trace, and takes them all away again."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from gradtap._capture.results import Results
 from gradtap._capture.state import Keep, State
 from gradtap._capture.wiring import Wiring
 from gradtap._errors import listed
-from gradtap._records import PassRecord
+from gradtap._records import OpRecord, PassRecord
 
 OPEN: list["Recorder"] = []
 
@@ -46,9 +47,11 @@ class Recorder:
         self.ops.on_limit = self._stop
         self.after_pass: Callable[[], None] | None = None
         self.passes: list[Results] = []  # those under way, outermost first
-        _torch.eager.acquire()
+        self._settings = contextlib.ExitStack()
+        self._settings.enter_context(_torch.eager)
+        self._settings.enter_context(_torch.global_hooks)
         self.modules = Modules(self.state, self.calls, self.ops)
-        _torch.push_mode(self.ops)
+        _torch.push_mode_low(self.ops, lowest=True)
         OPEN.append(self)
 
     def tap(self, tensor: Tensor, name: str) -> int | None:
@@ -57,6 +60,19 @@ class Recorder:
             return None
         with _torch.unseen(grad=True):
             return self.calls.tap(scope, tensor, name)
+
+    def current_call(self) -> int | None:
+        scope = self.state.scope()
+        return None if scope is None else self.state.current_call(scope)
+
+    def mark_gate(self, start: int) -> None:
+        """The nodes made since `start` are a hook's, not the model's."""
+        state = self.state
+        scope = state.scope()
+        if scope is not None and _torch.next_sequence_number() > start:
+            call = state.current_call(scope)
+            scope.mark(start, call, state.add_op(OpRecord("hook", "gate", call, None)))
+            scope.mark(_torch.next_sequence_number(), call)
 
     def _backward(self, scope: Scope, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = self.state
@@ -114,7 +130,7 @@ class Recorder:
         self._stop()
         if _torch.remove_mode(self.ops) is None:
             _remove_later(self.ops)
-        _torch.eager.release()
+        self._settings.close()
         OPEN.remove(self)
         try:
             with _torch.unseen():

@@ -9,7 +9,7 @@ from gradtap import _torch
 from gradtap._capture import stats
 from gradtap._capture.graph import Port, Slot
 from gradtap._capture.state import State
-from gradtap._records import Gradient, PassRecord, Stats, Step
+from gradtap._records import Gradient, PassRecord, Replacement, Stats, Step
 
 
 class Share:
@@ -117,18 +117,44 @@ class Results:
             if kept.keep == "stats":
                 return self.give_up(port, 'nested backward calls reached it twice; keep="grads" can add the two')
             share = Share(add(kept.gradients[self.index, port.call, port.side, port.keys[0]], share.tensor))
-        measured = share.stats()
-        if measured is None:
+        if share.stats() is None:
             return self.give_up(port, "it is on the meta device, which has no values")
         if _torch.is_dtensor(share.tensor):
             self._state.note("The statistics of a DTensor's gradient are those of this rank's shard.")
-        unit = 1 / self.record.loss_scale
         for gradient in self._gradients(port):
-            gradient.stats = measured.times(unit)
-            if kept.keep != "stats":
-                kept.gradients[self.index, port.call, port.side, gradient.key] = share.copy()
-            else:  # a kept tensor is projected only when that is asked for
-                gradient.sketch = [number * unit for number in share.sketch()]
+            self._fill(port.call, gradient, share)
+
+    def note_replacement(self, call: int, change: Replacement, before: Tensor | None, after: Tensor | None) -> None:
+        """A hook replaced a gradient. A port upstream of the hook sees the new one; an output's has seen the old."""
+        state, record = self._state, self.record
+        unit, keeps = 1 / record.loss_scale, state.kept.keep != "stats"
+        shares = [None if tensor is None else Share(tensor) for tensor in (before, after)]
+        measured = [None if share is None else share.stats() for share in shares]
+        change.before, change.after = (None if stats is None else stats.times(unit) for stats in measured)
+        changes = record.replaced.setdefault(call, [])
+        if keeps:
+            old, new = (None if share is None else share.copy() for share in shares)
+            state.kept.replaced[self.index, call, len(changes)] = (old, new)
+        change.step = len(record.steps)
+        changes.append(change)
+        outputs = state.record.calls[call].outputs if change.side == "grad_output" else []
+        for key in (entry.key for entry in outputs if change.key in (entry.key, entry.same_as)):
+            found = record.gradients.setdefault(call, [])
+            earlier = [gradient for gradient in found if (gradient.side, gradient.key) == (change.side, key)]
+            found[:] = [gradient for gradient in found if not any(gradient is other for other in earlier)]
+            state.kept.gradients.pop((self.index, call, change.side, key), None)
+            if shares[1] is not None:
+                value = earlier[0].value if earlier else state.value_of(Slot(None))
+                found.append(Gradient(change.side, key, value))
+                self._fill(call, found[-1], shares[1])
+
+    def _fill(self, call: int, gradient: Gradient, share: Share) -> None:
+        kept, unit = self._state.kept, 1 / self.record.loss_scale
+        gradient.stats = measured.times(unit) if (measured := share.stats()) else None
+        if kept.keep != "stats":
+            kept.gradients[self.index, call, gradient.side, gradient.key] = share.copy()
+        else:  # a kept tensor is projected only when that is asked for
+            gradient.sketch = [number * unit for number in share.sketch()]
 
     def give_up(self, port: Port, reason: str) -> None:
         if port.call >= 0:

@@ -12,6 +12,7 @@ from gradtap import _torch
 from gradtap._calls import source
 from gradtap._calls.names import Names
 from gradtap._calls.selectors import Selector
+from gradtap._calls.tracker import muted
 from gradtap._capture.graph import Application, Graph, Node, Port, Scope, Slot
 from gradtap._capture.views import Views
 from gradtap._records import OpRecord, Side, Site, TraceRecord, Value
@@ -66,7 +67,7 @@ class State:
 
     def scope(self) -> Scope | None:
         """Where the running code belongs; None if it is not followed, as in another thread or a tensor's hook."""
-        if not self.active:
+        if not self.active or muted.depth:
             return None
         if _torch.in_transform():
             self.note("Code under a torch.func transform (grad, vmap, jacrev, ...) was not traced.")

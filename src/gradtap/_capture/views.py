@@ -60,7 +60,7 @@ class Window:
 @dataclass(eq=False, slots=True)
 class Carrier:
     window: Window | None
-    path: list[tuple[Slot, int]]  # each value on the way to the base, with the time of the use that leads there
+    path: list[tuple[Slot, float]]  # each value on the way to the base, with the time of the use that leads there
 
 
 def take(gradient: Tensor, carriers: list[Carrier], parts: list[int], window: Window | None) -> Tensor:
@@ -130,7 +130,8 @@ class Views:
         node = self._graph.node(grad_fn, scope)
         node.slots[0], node.visible = view.slot, True
         if view.slot.node is None:
-            view.slot.node = node
+            view.slot.node, node.op = node, scope.owner(node.time)[1]
+            node.time = view.slot.source[1] if view.slot.source else node.time
         else:  # the write made no graph, so the old value lives on behind a second node
             view.slot.shared = True
             node.carriers = {0: [Carrier(view.slot.window, _path(view.slot))]}
@@ -164,7 +165,8 @@ class Views:
             return
         if view.slot is not None and view.base is not None:
             self._carry(view.slot, view.base, base, scope)
-        source = (current, _torch.next_sequence_number())
+        # The view is older than a call that starts now, so its share of the base is not that call's.
+        source = (current, _torch.next_sequence_number() - 0.5)
         view.slot = Slot(None, window=Window.of(tensor, base), source=source)
         view.base, view.bound = current, False
 
@@ -192,7 +194,7 @@ class Views:
 UNTRACEABLE = "it is a view whose memory was written in place, in a way that autograd keeps no share of its own for"
 
 
-def _path(slot: Slot) -> list[tuple[Slot, int]]:
+def _path(slot: Slot) -> list[tuple[Slot, float]]:
     path = []
     while slot.source is not None:
         path.append(slot.source)

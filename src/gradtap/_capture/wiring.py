@@ -168,7 +168,7 @@ class Wiring:
                 routes[port] = Route(wire)
         return routes
 
-    def ports(self, slot: Slot, scope: Scope, time: int, *, taps: bool = True) -> Iterator[Port]:
+    def ports(self, slot: Slot, scope: Scope, time: float, *, taps: bool = True) -> Iterator[Port]:
         """The ports that count what a node, made at `time` in `scope`, sends to `slot`."""
         if taps:
             yield from slot.taps

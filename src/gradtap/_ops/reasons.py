@@ -206,6 +206,7 @@ _REASONS: dict[str, Callable[[Seen], str]] = {
     "checkpoint": lambda op: "ran its forward again and took the gradient back through the steps above",
     "native_hook": _fixed("is where PyTorch runs a module's backward hooks"),
     "Function": _fixed("is a custom autograd.Function: its own backward decides"),
+    "custom_backward": _fixed("has a custom backward, which decides"),
     "derived": _fixed("is a step of an earlier backward, now differentiated in turn"),
 }
 

@@ -1,0 +1,1 @@
+"""Changing: gates that rewrite gradients, and custom backwards."""

@@ -1,0 +1,95 @@
+"""Runs the functions that are hooked on one side of a call, in the order they were added."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradtap import _torch
+from gradtap._calls import source
+from gradtap._calls.tracker import muted
+from gradtap._capture.recorder import Recorder
+from gradtap._errors import warn
+from gradtap._records import Replacement, Side, Site
+from gradtap._rewrite import live
+from gradtap._rewrite.live import Function, LiveCall, Scene
+
+
+@dataclass(eq=False)
+class Rewriter:
+    """What one `hook` or `tap` asked for. The graph holds it, so it outlives `close()`."""
+
+    functions: dict[Side, Function]
+    save: bool = True
+    site: Site | None = None
+    count: int = 0
+    gated: bool = False  # whether any call had a gradient on a hooked side
+    needs: set[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        # A ready rule says what it reads; a user's function may read anything.
+        needs = [getattr(f, "forward_values", ("inputs", "outputs", "vjp")) for f in self.functions.values()]
+        self.needs = set().union(*needs) if self.save else set()
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """A rewriter on one call."""
+
+    rewriter: Rewriter
+    name: str
+    index: int = 0
+    runs: Counter[str] | None = None  # of this outermost forward, which is over by the time of the backward
+
+    @property
+    def address(self) -> str:
+        return f"{self.name}#{self.index}" if self.runs and self.runs[self.name] > 1 else self.name
+
+
+def rewrite(side: Side, scene: Scene, bindings: Sequence[Binding], traces: Sequence[tuple[Recorder, int]]) -> None:
+    """Update `scene.grads[side]`."""
+    layout = scene.layouts[side]
+    for binding in bindings if layout.groups else ():
+        function = binding.rewriter.functions.get(side)
+        if function is None:
+            continue
+        with muted:
+            call = LiveCall(scene, side, binding.name, binding.address, lend=not hasattr(function, "forward_values"))
+            result = live.run(function, call, f"the {side} hook")
+        if result is None:
+            if call._edited_gradient():
+                warn(f"{live.describe(function)} edited a gradient in place but returned None, which changes nothing.")
+            continue
+        blame = f"The {side} hook {live.describe(function)} on {call.address!r} returned something that doesn't fit"
+        before = scene.grads[side]
+        changes = live.read_result(result, layout, blame)
+        changes = {key: new for key, new in changes.items() if new is not None or before[key] is not None}
+        scene.grads[side] = layout.spread([changes.get(key, before[key]) for key in layout.firsts])
+        binding.rewriter.count += len(changes)
+        for recorder, traced in traces:
+            for key, after in changes.items():
+                _tell(recorder, traced, scene.target, binding, function, side, key, before[key], after)
+
+
+def _tell(
+    recorder: Recorder,
+    call: int,
+    target: Any,
+    binding: Binding,
+    function: Function,
+    side: Side,
+    key: str,
+    before: Tensor | None,
+    after: Tensor | None,
+) -> None:
+    state = recorder.state
+    if not (state.active and recorder.passes) or any(t is not None and _torch.is_functorch(t) for t in (before, after)):
+        return
+    if state.kept.targets.get(call) is not target:  # a function's call, which the trace shows inside its module's
+        key = f"{binding.address}.{key}"
+    site = binding.rewriter.site if hasattr(function, "forward_values") else source.definition(function)
+    change = Replacement(side, key, getattr(function, "__name__", None) or repr(function), site, None, None)
+    with _torch.unseen():
+        recorder.passes[-1].note_replacement(call, change, before, after)

@@ -1,0 +1,110 @@
+"""Puts gates around the calls of selected torch functions, through a mode."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gradtap import _torch
+from gradtap._calls import functions
+from gradtap._calls.tracker import muted
+from gradtap._errors import GradtapError
+from gradtap._ops.event import flatten
+from gradtap._rewrite.modules import GatedCall
+
+if TYPE_CHECKING:
+    from gradtap._rewrite.hook import Hook
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, hooks: list["Hook"]) -> None:
+        super().__init__()
+        self.hooks = sorted(hooks, key=lambda hook: hook.serial)
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        spelled = functions.spelling(func)
+        bindings = [] if muted.depth else [b for hook in self.hooks if (b := hook.enter_function(spelled.kind))]
+        if not (bindings and torch.is_grad_enabled() and any(map(_torch.needs_grad, flatten(args, kwargs)))):
+            return func(*args, **kwargs)
+        call = GatedCall(func, bindings, functions.bind(func, args, kwargs), args, kwargs)
+        try:
+            result = func(*call.args, **call.kwargs)
+        except BaseException:
+            call.exit(None)
+            raise
+        if spelled.kind == "setitem":  # its output is the tensor that it wrote to
+            call.exit(call.args[0])
+            return None
+        return call.exit(result)
+
+
+class _Current(threading.local):
+    mode: _Mode | None = None
+
+
+_current = _Current()
+
+
+@contextlib.contextmanager
+def _switched(hooks: list["Hook"]) -> Iterator[None]:
+    before = _current.mode
+    was_on = before is not None and _torch.remove_mode(before) is not None
+    mode = _current.mode = _Mode(hooks) if hooks else None
+    if mode is not None:
+        _torch.push_mode_low(mode, lowest=False)
+    try:
+        yield
+    finally:
+        if mode is not None:
+            _torch.remove_mode(mode)
+        _current.mode = before
+        if before is not None and was_on:
+            _torch.push_mode_low(before, lowest=False)
+
+
+def _active() -> list["Hook"]:
+    """The hooks of the mode that is on. In a backward none is, until a recomputation turns its own on."""
+    mode = _current.mode
+    if mode is None or (depth := _torch.remove_mode(mode)) is None:
+        return []
+    _torch.push_mode(mode, depth)
+    return mode.hooks
+
+
+def following(hook: "Hook") -> contextlib.AbstractContextManager[None]:
+    """Have `hook` see torch functions for a while, beside the hooks that do already."""
+    return _switched([*(other for other in _active() if other is not hook), hook])
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    return _switched([])
+
+
+def start(hook: "Hook") -> None:
+    """Have `hook` see torch functions until `stop`. Hooks may stop in any order."""
+    _replace([*_active(), hook])
+
+
+def stop(hook: "Hook") -> None:
+    _replace([other for other in _active() if other is not hook])
+
+
+def _replace(hooks: list["Hook"]) -> None:
+    if _current.mode is not None:
+        _torch.remove_mode(_current.mode)
+    _current.mode = _Mode(hooks) if hooks else None
+    if _current.mode is not None:
+        _torch.push_mode_low(_current.mode, lowest=False)
+
+
+def refuse_if_compiled(selector: str) -> None:
+    if any(map(_torch.is_compiled_frame, _torch.frames(sys._getframe()))):
+        raise GradtapError(
+            f"A hook on {selector} can't work under torch.compile, which hides torch functions. Hook the module "
+            "that calls it, use gradtap.tap(x, grad=...), or run the model uncompiled."
+        )

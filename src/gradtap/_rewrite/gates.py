@@ -1,0 +1,253 @@
+"""Gates: the identity nodes at a hooked call's boundaries, whose backwards run the hooks.
+
+The entry gate hands the call copies of its inputs, and aliases of its parameters; the exit gate stands before its
+outputs. A write to a copy is written back, so the forward computes what it would have without them.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtap import _torch
+from gradtap._calls import entries
+from gradtap._calls.tracker import muted
+from gradtap._capture import recorder
+from gradtap._errors import GradtapError
+from gradtap._records import Side
+from gradtap._rewrite import aliases, chain, compiled
+from gradtap._rewrite.chain import Binding
+from gradtap._rewrite.live import GradDict, Layout, Scene
+from gradtap._rewrite.rerun import Rerun
+
+
+class Memo:
+    """What the gates' backwards know of the call. It must hold nothing that leads back to them, or they would leak."""
+
+    def __init__(self, target: Any, bindings: Sequence[Binding]) -> None:
+        self.target = target
+        self.bindings = bindings
+        self.sides = {side for binding in bindings for side in binding.rewriter.functions}
+        self.needs = {need for binding in bindings for need in binding.rewriter.needs}
+        self.layouts: dict[Side, Layout] = {"grad_output": Layout()}
+        self.traces = [(open, call) for open in recorder.OPEN if (call := open.current_call()) is not None]
+        self.arguments: dict[str, Any] | None = None
+        self.outputs: dict[str, Tensor] | None = None  # detached
+        self.rerun: Rerun | None = None
+        self.missing = "the hook has save=False"
+        self.symbolic = False
+        self.handed_over: dict[int, tuple[GradDict, dict[str, Tensor] | None]] = {}  # from exit to entry, by pass
+        self.stand_ins: list[Tensor] = []  # for the parameters in a recomputation inside the call
+        self.raw_outputs: list[tuple[weakref.ref[Tensor], int] | None] = []
+
+    @property
+    def address(self) -> str:
+        return self.bindings[0].address
+
+    def rewrite(self, side: Side, grads: dict[Side, GradDict], outputs: dict[str, Tensor] | None) -> None:
+        if side not in self.sides:
+            return
+        arguments = self.arguments
+        if not torch.is_grad_enabled():
+            arguments, outputs = entries.replace((arguments, outputs), Tensor.detach)
+        scene = Scene(self.target, self.layouts, grads, arguments, outputs, self.missing)
+        if self.symbolic:
+            compiled.rewrite_later(side, scene, self.bindings)
+            return
+        if (rerun := self.rerun) is not None and arguments is not None:
+            layout, connected = self.layouts["grad_output"], torch.is_grad_enabled()
+            scene.vjp = lambda grad: rerun.vjp(arguments, grad, layout, connected=connected)
+        chain.rewrite(side, scene, self.bindings, self.traces)
+
+    def release(self) -> None:
+        self.arguments = self.outputs = self.rerun = None
+        self.missing = "they were freed with the graph; pass retain_graph=True to the earlier backward"
+
+
+class _Gate(torch.autograd.Function):
+    generate_vmap_rule = True
+    gradtap_op = ("hook", "gate")
+
+
+class Entry(_Gate):
+    """Takes inputs, then parameters. Its last output is a token that ties the exit gate to it."""
+
+    @staticmethod
+    def forward(memo: Memo, *tensors: Tensor) -> tuple[Tensor, ...]:
+        count = len(memo.layouts["grad_input"].groups)
+        params = [tensor.detach() if _torch.is_ordinary(tensor) else tensor.clone() for tensor in tensors[count:]]
+        return (*map(aliases.copy_of, tensors[:count]), *params, torch.zeros((), device=tensors[0].device))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.memo = inputs[0]
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *received: Tensor | None) -> tuple[Tensor | None, ...]:
+        memo: Memo = ctx.memo
+        layouts, count = memo.layouts, len(memo.layouts["grad_input"].groups)
+        grad_outputs, outputs = memo.handed_over.pop(_torch.graph_task(), (None, None))
+        if grad_outputs is None:  # the gradient came by a side exit, or is of second order
+            grad_outputs, outputs = dict.fromkeys(layouts["grad_output"].specs), memo.outputs
+            if outputs is not None and torch.is_grad_enabled():
+                outputs = {key: aliases.refused(t, _NO_HIGHER_ORDER.format(memo.address)) for key, t in outputs.items()}
+        grads: dict[Side, GradDict] = {"grad_output": grad_outputs}
+        grads["grad_input"] = layouts["grad_input"].spread(received[:count])
+        if "grad_params" in layouts:
+            shares = list(received[count:-1])
+            for position, stand_in in enumerate(memo.stand_ins):
+                shares[position], stand_in.grad = _sum(shares[position], stand_in.grad), None
+            grads["grad_params"] = layouts["grad_params"].spread(shares)
+        memo.rewrite("grad_input", grads, outputs)
+        memo.rewrite("grad_params", grads, outputs)
+        if not _torch.keeps_graph() and not memo.symbolic:
+            memo.release()
+        sides: list[Side] = ["grad_input", "grad_params"]
+        return None, *(grads[side][key] for side in sides if side in layouts for key in layouts[side].firsts)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        raise GradtapError(_NO_FORWARD_MODE.format(ctx.memo.address))
+
+
+class Exit(_Gate):
+    """Takes the outputs, then a token or None. With forward values wanted, it also returns and saves copies of them."""
+
+    @staticmethod
+    def forward(memo: Memo, shared: Sequence[bool], token: Tensor | None, *outputs: Tensor) -> tuple[Tensor, ...]:
+        passed = [aliases.pass_on(output, is_shared) for output, is_shared in zip(outputs, shared, strict=True)]
+        return (*passed, *(output.clone() for output in outputs if "outputs" in memo.needs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.memo = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*output[len(inputs) - 3 :])
+
+    @staticmethod
+    def backward(ctx: Any, *received: Tensor | None) -> tuple[Tensor | None, ...]:
+        memo: Memo = ctx.memo
+        layout = memo.layouts["grad_output"]
+        count, outputs = len(layout.groups), memo.outputs
+        totals = list(received[:count])
+        if len(received) > count:
+            totals = [_sum(first, second) for first, second in zip(totals, received[count:], strict=True)]
+            if outputs is not None and torch.is_grad_enabled():
+                saved = zip(layout.groups, ctx.saved_tensors, strict=True)
+                outputs = {**outputs, **{key: copy for keys, copy in saved for key in keys}}
+        grads: dict[Side, GradDict] = {"grad_output": layout.spread(totals)}
+        memo.rewrite("grad_output", grads, outputs)
+        task, keep = _torch.graph_task(), _torch.keeps_graph() or memo.symbolic
+        memo.handed_over[task] = (grads["grad_output"], outputs)
+
+        def tidy() -> None:
+            memo.handed_over.pop(task, None)
+            if not keep:
+                memo.release()
+
+        _torch.after_backward(tidy)
+        sent = [grads["grad_output"][key] for key in layout.firsts]
+        aliases.check_kept_outputs(ctx, memo.raw_outputs, sent, memo.address)
+        return None, None, None, *sent
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        raise GradtapError(_NO_FORWARD_MODE.format(ctx.memo.address))
+
+
+_NO_FORWARD_MODE = (
+    "The hook on {!r} rewrites a backward pass, so it has no meaning in forward-mode AD (jvp, jacfwd, hessian). "
+    "Use reverse mode, as in jacrev(jacrev(f))."
+)
+_NO_HIGHER_ORDER = "The hook on {!r} read `output` in a pass that bypassed the output; that can't be differentiated."
+
+
+def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first if second is None else first + second
+
+
+@contextlib.contextmanager
+def _own_work() -> Iterator[None]:
+    start = _torch.next_sequence_number()
+    with muted:
+        yield
+    for open in recorder.OPEN:
+        open.mark_gate(start)
+
+
+class Crossing:
+    """One hooked call, from its entry to its exit. It works on tensors; callers open and refill the containers."""
+
+    def __init__(self, target: Any, bindings: Sequence[Binding]) -> None:
+        self.memo = Memo(target, bindings)
+        self.copies: list[aliases.Copy] = []
+        self.params: dict[str, Tensor] = {}  # the aliases that the call must use
+        self._others: list[Tensor] = []  # inputs that pass no gate
+        self._token: Tensor | None = None
+        self.entered = 0
+
+    def enter(self, arguments: dict[str, Any], params: dict[str, Tensor]) -> dict[int, Tensor]:
+        """The tensors that the call must get in place of its own, by the id of those."""
+        memo = self.memo
+        with _own_work():
+            inputs = entries.entries(arguments)
+            layout = memo.layouts["grad_input"] = Layout.of(inputs)
+            gated = [inputs[key] for key in layout.firsts]
+            self._others = [tensor for tensor in inputs.values() if not _torch.needs_grad(tensor)]
+            memo.symbolic = any(map(_torch.is_symbolic, (*inputs.values(), *params.values())))
+            if "grad_params" in memo.sides:
+                memo.layouts["grad_params"] = Layout.of(params)
+                gated += [params[key] for key in memo.layouts["grad_params"].firsts]
+            if "inputs" in memo.needs:
+                memo.arguments = aliases.snapshot(arguments)
+            self.entered = _torch.next_sequence_number()
+            if gated:
+                *passed, self._token = Entry.apply(memo, *gated)
+                count = len(layout.groups)
+                self.copies = [aliases.Copy(old, new) for old, new in zip(gated[:count], passed, strict=False)]
+                if "grad_params" in memo.sides:
+                    spread = memo.layouts["grad_params"].spread(passed[count:])
+                    self.params = {key: alias for key, alias in spread.items() if alias is not None}
+        return {id(copy.original): copy.tensor for copy in self.copies}
+
+    def exit(self, outputs: dict[str, Tensor]) -> dict[int, Tensor]:
+        """The tensors that the caller must get in place of the call's outputs, by the id of those."""
+        memo = self.memo
+        with _own_work():
+            memo.symbolic = memo.symbolic or any(map(_torch.is_symbolic, outputs.values()))
+            # A step function builds no graph, so a rule for its inputs needs one supplied.
+            supply = (
+                "grad_input" in memo.sides and bool(self.copies) and not any(map(_torch.needs_grad, outputs.values()))
+            )
+            layout = memo.layouts["grad_output"] = Layout.of(outputs, lambda t: supply or _torch.needs_grad(t))
+            raw = [outputs[key] for key in layout.firsts]
+            written = aliases.written(self.copies, memo.address)
+            returned = {id(copy.tensor) for copy in written}
+            around = [*(copy.tensor for copy in self.copies), *self._others, *raw]
+            shared = [id(output) not in returned and aliases.shares_memory(output, around) for output in raw]
+            passed: Sequence[Tensor] = ()
+            if raw:
+                with _torch.saving_directly():
+                    passed = Exit.apply(memo, shared, self._token if supply or self.params else None, *raw)
+            if "outputs" in memo.needs:
+                copies = layout.spread(passed[len(raw) :])
+                memo.outputs = {k: (t.clone() if (c := copies[k]) is None else c).detach() for k, t in outputs.items()}
+            replacements = {id(old): new for old, new in zip(raw, passed, strict=False)}
+            for copy in written:
+                copy.write_back(replacements.get(id(copy.tensor)))
+                replacements[id(copy.tensor)] = copy.original
+            if not memo.symbolic:
+                linked = [(old, new) for old, new, is_shared in zip(raw, passed, shared, strict=False) if is_shared]
+                aliases.link(linked, self.copies, memo.address)
+                memo.raw_outputs = [
+                    None if is_shared or id(output) in returned else (weakref.ref(output), _torch.version(output))
+                    for output, is_shared in zip(raw, shared, strict=True)
+                ]
+        for binding in memo.bindings:
+            layouts = [memo.layouts[side] for side in binding.rewriter.functions]
+            binding.rewriter.gated = binding.rewriter.gated or any(layout.groups for layout in layouts)
+        return replacements
