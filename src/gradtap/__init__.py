@@ -1,5 +1,7 @@
 """See, explain, change and watch the backward pass of an unmodified PyTorch model."""
 
+from typing import TYPE_CHECKING
+
 from gradtap import rules
 from gradtap._calls.call import Call
 from gradtap._errors import GradtapError, GradtapWarning
@@ -10,6 +12,9 @@ from gradtap._rewrite.hook import hook
 from gradtap._tap import tap
 from gradtap._trace import Trace, trace
 
+if TYPE_CHECKING:
+    from gradtap._attribution.attribute import attribute
+
 __version__ = "0.1.0"
 __all__ = [
     "Call",
@@ -17,6 +22,7 @@ __all__ = [
     "GradtapError",
     "GradtapWarning",
     "Trace",
+    "attribute",
     "custom_backward",
     "hook",
     "load",
@@ -24,3 +30,11 @@ __all__ = [
     "tap",
     "trace",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "attribute":  # loaded on first use, so that the core does not depend on it
+        from gradtap._attribution.attribute import attribute
+
+        return attribute
+    raise AttributeError(f"module 'gradtap' has no attribute {name!r}")
