@@ -62,3 +62,11 @@ def invoke(monkeypatch, capfd, tmp_path):
         return capfd.readouterr()
 
     return invoke
+
+
+@pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()

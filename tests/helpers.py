@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+import gradtap
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -52,3 +54,19 @@ def python(*args, cwd=None, **env):
     command = [sys.executable, *map(str, args)]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", **env}
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def diagnose(model, x=None, **options):
+    with gradtap.trace(model, **options) as t:
+        model(torch.randn(8, 4) if x is None else x).square().mean().backward()
+    return t
+
+
+def problems(result):
+    return [finding for finding in result.findings if finding.severity != "note"]
+
+
+def only(result, kind):
+    """The one finding that is not a note, which must be of this kind."""
+    assert [finding.kind for finding in problems(result)] == [kind], "\n".join(map(str, result.findings))
+    return problems(result)[0]

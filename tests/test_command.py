@@ -105,6 +105,26 @@ def test_a_script_that_raises_keeps_its_traceback_and_gets_its_report(run, tmp_p
     assert "the constant 2" in result.stderr
 
 
+def test_strict_lets_findings_decide_the_status(run):
+    faulty = TRAIN.replace(".square().mean()", ".sqrt().mean()")
+    assert [run(source, "--strict").returncode for source in (TRAIN, faulty)] == [0, 1]
+
+
+def test_findings_are_printed_when_the_script_dies_in_the_next_step(run):
+    source = """
+        import torch
+        cell, state = torch.nn.GRUCell(2, 2), None
+        optimizer = torch.optim.SGD(cell.parameters())
+        for step in range(3):
+            state = cell(torch.randn(1, 2), state)
+            state.sum().backward()
+            optimizer.step()
+    """
+    result = run(source)
+    assert result.returncode == 1
+    assert "error: freed" in result.stderr.split("the script failed in step 1")[1]
+
+
 def test_a_module_in_an_ascii_terminal(tmp_path):
     (tmp_path / "job.py").write_text(TRAIN + "print(sys.argv[1:], __name__)")
     result = python("-m", "gradtap", "run", "-m", "job", "--lr", "1", cwd=tmp_path, PYTHONIOENCODING="ascii")
@@ -145,3 +165,4 @@ def test_demo(invoke):
     printed = invoke("demo").out
     assert "blocks.1.relu" in printed
     assert "out += x" in printed
+    assert "error: nonfinite" in printed

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from gradtap import rules
 from gradtap._calls.call import Call
+from gradtap._compare import compare
 from gradtap._errors import GradtapError, GradtapWarning
 from gradtap._findings import Finding
 from gradtap._load import load
@@ -23,6 +24,7 @@ __all__ = [
     "GradtapWarning",
     "Trace",
     "attribute",
+    "compare",
     "custom_backward",
     "hook",
     "load",

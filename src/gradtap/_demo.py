@@ -34,6 +34,12 @@ class Net(nn.Module):
         return self.head(features.mean((2, 3)))
 
 
+def distance_loss(embeddings: Tensor) -> Tensor:
+    differences = embeddings[:, None] - embeddings[None]
+    distances = differences.square().sum(-1).sqrt()
+    return distances.mean()
+
+
 def main() -> None:
     torch.manual_seed(0)
     model, images, labels = Net(), torch.randn(8, 3, 16, 16), torch.randint(10, (8,))
@@ -45,5 +51,12 @@ def main() -> None:
     lines.blank()
     t._write_tables(lines)
     t._write_explanation(lines, "blocks.1")
+    with gradtap.trace(model) as faulty:
+        distance_loss(model(images)).backward()
+    lines.wrap(
+        ("The same network with a planted fault: a loss that is finite, and gradients that are all NaN.", "bold")
+    )
+    faulty._write_findings(lines)
+    lines.blank()
     lines.wrap("Try it on your own script: gradtap run train.py")
     lines.write(sys.stdout)

@@ -12,6 +12,10 @@ class GradtapError(Exception):
     __module__ = "gradtap"
 
 
+class Unhealthy(GradtapError, AssertionError):
+    """What `assert_healthy` raises, so that test runners count it as a failure."""
+
+
 class GradtapWarning(UserWarning):
     """Something that was asked for did not happen, or can't be known."""
 

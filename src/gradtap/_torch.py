@@ -6,6 +6,7 @@ tests/test_contract.py checks each behaviour that is relied on here.
 import contextlib
 import functools
 import gc
+import inspect
 import os
 import re
 import sys
@@ -15,7 +16,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager as ContextManager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -73,7 +74,6 @@ TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
 _CHECKPOINT_FILE = os.path.join(TORCH_DIRECTORY, "utils", "checkpoint.py")
 _DYNAMO_FILE = os.path.join(TORCH_DIRECTORY, "_dynamo", "eval_frame.py")
 _SCALER_FILES = ("grad_scaler.py", "sharded_grad_scaler.py")
-_APPLY_CODE = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 class unseen:
@@ -193,6 +193,23 @@ def function_of(node: GradFn) -> Any:
     return node._forward_cls if isinstance(node, _PythonNode) else None
 
 
+def saved_tensors(node: GradFn) -> list[Tensor]:
+    """What a node saved, read with no version check and no unpacking hook."""
+    found = []
+    for name in _saved_names(type(node)):
+        try:
+            raw = getattr(node, name)
+        except RuntimeError:  # freed already
+            continue
+        found += [item.data for item in (raw if isinstance(raw, tuple) else [raw]) if item is not None]
+    return [item for item in found if isinstance(item, Tensor)]
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 def name_of(node: GradFn) -> str:
     """A node's name, nearer to what users write: `MulBackward0` gives `mul`."""
     name = re.sub(r"Backward\d*$", "", re.sub(r"^.*::", "", node.name()))
@@ -256,22 +273,53 @@ def in_function_forward() -> bool:
     return not _forward_ad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def applying(start: FrameType) -> Iterator[tuple[int, FrameType]]:
-    """For each `Function.apply` under way, innermost first: its node's sequence number, and its frame."""
-    inner = start
-    for frame in frames(start):
-        if frame.f_code is _APPLY_CODE:
-            context = _context(inner)
-            # With `setup_context` the forward is not given the node; it is then the newest one.
-            yield (next_sequence_number() - 1 if context is None else sequence_number(context)), frame
-        inner = frame
+class _Forwards:
+    """The code of every custom Function's forward. From PyTorch 2.14 `apply` is not Python, and has no frame."""
+
+    def __init__(self) -> None:
+        self.classes: dict[CodeType, list[weakref.ref[Any]]] = {}
+        self._known = 0
+
+    def refresh(self, *, force: bool) -> None:
+        found = torch.autograd.Function.__subclasses__()
+        signature = hash(tuple(map(id, found[-4:]))) + len(found)
+        if force or signature != self._known:
+            self._known, self.classes = signature, {}
+            for function in found:
+                found += function.__subclasses__()
+                if code := getattr(inspect.unwrap(function.forward), "__code__", None):
+                    self.classes.setdefault(code, []).append(weakref.ref(function))
+
+
+_forwards = _Forwards()
+
+
+def applying(start: FrameType) -> list[tuple[int, FrameType]]:
+    """For each custom Function's forward under way, innermost first: its node's sequence number, and its frame."""
+    for force in (False, True):
+        _forwards.refresh(force=force)
+        found = [frame for frame in frames(start) if frame.f_code in _forwards.classes]
+        if found:
+            break
+    # With `setup_context` the forward is not given the node; it is then the newest one.
+    nodes = [_context(frame) for frame in found]
+    times = [next_sequence_number() - 1 if node is None else sequence_number(node) for node in nodes]
+    return list(zip(times, found, strict=True))
+
+
+def _arguments(frame: FrameType) -> tuple[Any, ...]:
+    code, names = frame.f_code, frame.f_locals
+    named = tuple(names.get(name) for name in code.co_varnames[: code.co_argcount])
+    rest = (
+        names.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        if code.co_flags & inspect.CO_VARARGS
+        else ()
+    )
+    return (*named, *(rest if isinstance(rest, tuple) else ()))
 
 
 def _context(forward: FrameType) -> GradFn:
-    code = forward.f_code
-    first = forward.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
-    context = first[0] if type(first) is tuple and first else first  # a decorator's *args
-    return context if function_of(context) else None
+    return next((first for first in _arguments(forward)[:1] if function_of(first)), None)
 
 
 def wrap_recomputations(start: FrameType, mark: object, around: Callable[[], ContextManager[Any]]) -> bool:
@@ -279,12 +327,12 @@ def wrap_recomputations(start: FrameType, mark: object, around: Callable[[], Con
 
     Each is wrapped once for a `mark`. The answer is false if a Function's node was out of reach.
     """
-    complete, inner = True, start
+    complete = True
+    forwards = [frame for _, frame in applying(start)] if in_function_forward() else []
     for frame in frames(start):
         code = frame.f_code
-        if code is _APPLY_CODE:
-            context = _context(inner)
-            if context is not None:
+        if frame in forwards:
+            if (context := _context(frame)) is not None:
                 wrap_backward(context, mark, around)
             elif not hasattr(applied(frame)[0], "gradtap_op"):
                 complete = False
@@ -293,9 +341,8 @@ def wrap_recomputations(start: FrameType, mark: object, around: Callable[[], Con
             checkpoint = generator and generator.gi_frame and generator.gi_frame.f_locals.get("new_frame")
             if checkpoint:
                 _wrap(checkpoint, "recompute_fn", checkpoint.recompute_fn, mark, around)
-        elif code.co_name == "_engine_run_backward":
+        elif is_engine_frame(frame):
             break
-        inner = frame
     return complete
 
 
@@ -317,8 +364,13 @@ def _wrap(owner: Any, name: str, inner: Any, mark: object, around: Callable[[], 
         setattr(owner, name, wrapped)
 
 
+def saves_through_hooks() -> bool:
+    """Tensors that are saved through hooks, as under non-reentrant checkpointing, get no version check."""
+    return _saved_tensor_hooks(True) is not None
+
+
 def may_be_recomputed() -> bool:
-    return in_function_forward() or _saved_tensor_hooks(True) is not None
+    return in_function_forward() or saves_through_hooks()
 
 
 def saving_directly() -> ContextManager[Any]:
@@ -338,9 +390,17 @@ def running_roots() -> tuple[Any, ...]:
 
 
 def applied(frame: FrameType) -> tuple[Any, tuple[Any, ...]]:
-    """The Function and the arguments of a frame from `applying`."""
-    names = frame.f_locals
-    return names["cls"], names["args"]
+    """The Function of a frame from `applying`, and its arguments as they are now."""
+    arguments = _arguments(frame)
+    if arguments and (function := function_of(arguments[0])):
+        return function, arguments[1:]
+
+    def has_its_closure(function: Any) -> bool:  # classes from one factory share their code
+        cells = zip(frame.f_code.co_freevars, inspect.unwrap(function.forward).__closure__ or (), strict=True)
+        return all(frame.f_locals.get(name) is cell.cell_contents for name, cell in cells)
+
+    functions = [function for reference in _forwards.classes[frame.f_code] if (function := reference())]
+    return next(filter(has_its_closure, reversed(functions)), functions[-1]), arguments
 
 
 def hook_kwargs(frame: FrameType) -> dict[str, Any]:
@@ -356,6 +416,10 @@ def is_unwinding(frame: FrameType) -> bool:
 def in_recomputation(start: FrameType) -> bool:
     """Whether non-reentrant checkpointing is running a forward again."""
     return any(f.f_code.co_name == "recompute_fn" and f.f_code.co_filename == _CHECKPOINT_FILE for f in frames(start))
+
+
+def is_engine_frame(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
 
 
 def is_compiled_frame(frame: FrameType) -> bool:

@@ -16,7 +16,7 @@ from gradtap._calls.tracker import Session
 from gradtap._capture import stats
 from gradtap._capture.recorder import Recorder
 from gradtap._capture.state import Keep, Kept
-from gradtap._errors import GradtapError, listed, near, warn
+from gradtap._errors import GradtapError, Unhealthy, listed, near, warn
 from gradtap._findings import Finding
 from gradtap._output import files
 from gradtap._records import TraceRecord
@@ -172,6 +172,14 @@ class Trace(Session):
             self._recorder.diagnose()
         found = all_findings(self._record)
         return [Finding(f) for f in found if self._backward is None or f.backward in (None, self._backward)]
+
+    def assert_healthy(self) -> None:
+        """Raise an error that is also an `AssertionError`, with the findings as its message, if any is an error."""
+        if not self._record.passes:
+            raise Unhealthy("No backward pass ran in this trace, so nothing was checked.")
+        errors = [finding for finding in self.findings if finding.severity == "error"]
+        if errors:
+            raise Unhealthy("\n\n".join(map(str, errors)))
 
     def rows(self) -> list[dict[str, Any]]:
         """The statistics of each gradient as plain dicts, in true units."""

@@ -148,8 +148,8 @@ class PassIndex:
         received = [self.backward.totals[value] for value in step.received if value in self.backward.totals]
         norm = joint_norm(received) if received else None
         flows = sorted(step.sent, key=lambda flow: flow.position)
-        sent = [(self.name_of(f.value, names), f.stats) for f in flows if not self._parameter(f.value)]
-        params = [(self._parameter(f.value).rpartition(".")[2], f.stats) for f in flows if self._parameter(f.value)]
+        sent = [(self.name_of(f.value, names), f.stats) for f in flows if not self.parameter(f.value)]
+        params = [(self.parameter(f.value).rpartition(".")[2], f.stats) for f in flows if self.parameter(f.value)]
         # An add hands the same gradient to each side; the norm over both would show a gain of √2.
         norms = [stats.norm for _, stats in sent]
         gain = gradients.ratio(math.nan if any(map(math.isnan, norms)) else max(norms, default=None), norm)
@@ -166,7 +166,7 @@ class PassIndex:
     def _owner(self, call: int | None, outer: str) -> str:
         return "" if call is None else relative(title(self.addresses[call]), outer)
 
-    def _parameter(self, value: int) -> str:
+    def parameter(self, value: int) -> str:
         """The name of the parameter that a value is, but for reshapes and casts."""
         found = self.record.values[self._before_reshapes(value)]
         return found.name if found.parameter else ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from gradtap._analysis import depth
 from gradtap._records import FindingRecord, TraceRecord
 
 _ORDER = {"error": 0, "warning": 1, "note": 2}
@@ -12,4 +13,4 @@ def by_severity(findings: Iterable[FindingRecord]) -> list[FindingRecord]:
 
 
 def all_findings(record: TraceRecord) -> list[FindingRecord]:
-    return by_severity(record.findings)
+    return by_severity([*record.findings, *depth.findings(record)])

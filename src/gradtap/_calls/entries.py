@@ -108,7 +108,11 @@ def _is_immutable(value: Any) -> bool:
 
 def _rebuilt(value: Any, members: list[Any], changed: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
-        return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+        if type(value) is tuple or hasattr(value, "n_fields") or torch.compiler.is_dynamo_compiling():
+            return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+        rebuilt = tuple.__new__(type(value), members)  # a subclass's own `__new__` may take anything, or validate
+        getattr(rebuilt, "__dict__", {}).update(getattr(value, "__dict__", {}))
+        return rebuilt
     return type(value)({**value, **changed})
 
 

@@ -1,6 +1,7 @@
 """Finds the source line that is running."""
 
 import functools
+import inspect
 import linecache
 import os
 import sys
@@ -50,11 +51,18 @@ def site_of(frame: FrameType, caller: Site | None = None) -> Site:
     return _site(frame.f_code, frame.f_code.co_filename, frame.f_lineno or 0, caller)
 
 
+def site_at(code: CodeType, line: int) -> Site:
+    return _site(code, code.co_filename, line, None)
+
+
 def definition(function: Callable[..., Any]) -> Site | None:
     """Where a function, or a callable object, is defined."""
-    function = getattr(function, "func", function)
+    function = inspect.unwrap(getattr(function, "func", function))
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return None if code is None else _site(code, code.co_filename, code.co_firstlineno, None)
+    if code is None:
+        return None
+    lines = range(code.co_firstlineno, code.co_firstlineno + 8)  # it starts at the decorators
+    return site_at(code, next((n for n in lines if not site_at(code, n).source.startswith("@")), lines[0]))
 
 
 def locate(
@@ -78,7 +86,7 @@ def locate(
             return site_of(frame) if library is None else site_of(library, site_of(frame))
         if owner == _LIBRARY and library is None:
             library = frame
-        elif owner == _HIDDEN and is_launcher(frame):
+        elif owner == _HIDDEN and (is_launcher(frame) or (known and _torch.is_engine_frame(frame))):
             break
         frame = frame.f_back
     if library is None:

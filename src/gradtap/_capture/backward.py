@@ -117,6 +117,7 @@ class Backward:
                 self._received[producer].append(state.value_of(slot))
             for op, crossing in by_op.items():
                 if op is not None:
+                    state.sent_to[op].append(slot)
                     _feed(crossing, functools.partial(self._note_flow, op, slot))
 
     def _connect_port(self, port: Port, routes: list[Route], totals: dict[Slot, list[Sink]]) -> None:

@@ -80,7 +80,7 @@ class Calls:
             calls.append(record)
         calls[call].no_grad = not torch.is_grad_enabled()
         if _torch.in_function_forward():
-            for application, _ in self._state.applications(scope):
+            for application in self._state.applications(scope):
                 application.calls.append((key, call))
         return call, is_new
 

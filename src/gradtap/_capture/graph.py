@@ -7,7 +7,7 @@ one tensor. For an input that interval is the call itself; for an output it is e
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -26,8 +26,10 @@ if TYPE_CHECKING:
 class Application:
     """What was seen of one `autograd.Function.apply` from inside its forward."""
 
+    function: Any
     site: Site | None
-    met: bool = False  # whether its arguments have been looked at
+    given: set[int]  # ids of the tensors passed to it, and of their bases
+    clock: int = 0  # when it began, among the writes to memory
     calls: list[tuple[str, int]] = field(default_factory=list)  # by name: a recomputation may run them again
 
 
@@ -175,14 +177,14 @@ class Graph:
         slot.node.visible = True
         return slot
 
-    def explore(self, start: _torch.GradFn, scope: Scope) -> None:
-        """Note the parents of `start` and of all nodes before it, while they are still alive."""
+    def explore(self, start: _torch.GradFn, scope: Scope, stop: Callable[[Node], bool] = lambda _: False) -> None:
+        """Note the parents of `start` and of the nodes before it, up to `stop`, while they are still alive."""
         pending = [(start, scope)]
         while pending:
             grad_fn, scope = pending.pop()
             if grad_fn is not None and _torch.leaf_of(grad_fn) is None:
                 node = self.node(grad_fn, scope)
-                if node.parents is None:
+                if node.parents is None and not stop(node):
                     edges = [edge for edge in grad_fn.next_functions if edge[0] is not None]
                     node.parents = [self.edge(parent, index, node.scope) for parent, index in edges]
                     pending.extend((parent, node.scope) for parent, _ in edges)

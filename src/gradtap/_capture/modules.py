@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from gradtap import _torch
@@ -51,6 +52,8 @@ class Modules:
                 )
             return
         python = sys._getframe(1)
+        if isinstance(module, DistributedDataParallel) and not (module.find_unused_parameters or module.static_graph):
+            state.reduced_by_ddp.update(map(id, module.parameters()))
         frame = Frame(module, python, state.locate(scope), state.current_call(scope))
         with _torch.unseen(grad=True):
             arguments = entries.Signature.of(module.forward).bind(args, _torch.hook_kwargs(python), defaults=True)

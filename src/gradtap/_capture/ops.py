@@ -12,7 +12,6 @@ from gradtap import _torch
 from gradtap._calls import functions, source
 from gradtap._capture.calls import Calls
 from gradtap._capture.graph import Scope
-from gradtap._capture.observer import Observer
 from gradtap._capture.state import Frame, State
 from gradtap._errors import GradtapError
 from gradtap._ops import probes
@@ -40,12 +39,17 @@ class Ops(TorchFunctionMode):
         self._calls = calls
         self.on_backward: Callable[..., Any]
         self.on_limit: Callable[[], None]
-        self.observers: list[Observer] = []
         self.fused: set[str] = set()  # composite functions that ran
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._state.in_optimizer and not torch.is_grad_enabled():
+            return func(*args, **kwargs)
         spelled = functions.spelling(func)
+        if spelled.kind == "set_grad_enabled" and torch.is_grad_enabled() and (scope := self._state.scope()):
+            self._state.grad_off_at = None if args[0] else self._state.locate(scope)
+        elif spelled.kind == "set_grad_enabled" and args[0]:
+            self._state.grad_off_at = None
         if spelled.kind not in _ATTRIBUTES_WITH_VALUES if spelled.attribute else spelled.kind in _NO_VALUES:
             if args and self._state.active and _torch.in_function_forward() and (scope := self._state.scope()):
                 with _torch.unseen():
@@ -119,28 +123,15 @@ class Ops(TorchFunctionMode):
                 event.slots[0].hooked = True
             elif any(event.slots):
                 event.facts = probes.before(event)
-        for observer in self.observers:
+        for observer in self._state.observers:
             observer.before(scope, event)
 
     def _inside_function(self, scope: Scope, inputs: list[Tensor]) -> None:
         """Note a custom Function whose forward is running, and the tensors it uses without being given them."""
-        state = self._state
-        running = state.applications(scope)
-        if not running:
-            return
-        for application, frame in running:
-            if not application.met:
-                application.met = True
-                function, arguments = _torch.applied(frame)
-                for tensor in flatten(arguments, {}):
-                    state.views.slot(tensor, scope)
-                    state.views.bind(tensor, scope)
-                for observer in self.observers:
-                    observer.function_applied(scope, application, function, arguments)
-        for tensor in inputs:
-            if tensor.requires_grad and _torch.base(tensor) is None:
-                if not any(tensor is argument for argument in _torch.applied(running[-1][1])[1]):
-                    state.graph.slot(tensor, scope).hidden_use = scope
+        running = self._state.applications(scope)
+        for tensor in inputs if running else ():
+            if tensor.requires_grad and _torch.base(tensor) is None and id(tensor) not in running[-1].given:
+                self._state.graph.slot(tensor, scope).hidden_use = scope
 
     def _after(self, scope: Scope, event: OpEvent, start: int, end: int) -> None:
         state = self._state
@@ -155,7 +146,7 @@ class Ops(TorchFunctionMode):
                     state.views.slot(tensor, scope)
                     if event.op is not None:
                         state.views.bind(tensor, scope)
-        for observer in self.observers:
+        for observer in self._state.observers:
             observer.after(scope, event)
 
     def _record(self, scope: Scope, event: OpEvent, start: int, end: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradtap import _torch
 from gradtap._calls.names import Model, Names
@@ -22,6 +23,7 @@ from gradtap._capture.request import Request
 from gradtap._capture.results import Results
 from gradtap._capture.state import Keep, State
 from gradtap._capture.wiring import Wiring
+from gradtap._diagnose.diagnosis import Diagnosis
 from gradtap._errors import listed
 from gradtap._records import OpRecord, PassRecord
 
@@ -45,11 +47,15 @@ class Recorder:
         self.ops = Ops(self.state, self.calls)
         self.ops.on_backward = self._backward
         self.ops.on_limit = self._stop
+        self._diagnosis = Diagnosis(self.state, verify=verify)
+        self.state.observers += self._diagnosis.observers
         self.after_pass: Callable[[], None] | None = None
         self.passes: list[Results] = []  # those under way, outermost first
         self._settings = contextlib.ExitStack()
         self._settings.enter_context(_torch.eager)
         self._settings.enter_context(_torch.global_hooks)
+        self._settings.enter_context(register_optimizer_step_pre_hook(self._diagnosis.before_step))
+        self._settings.enter_context(register_optimizer_step_post_hook(self._diagnosis.after_step))
         self.modules = Modules(self.state, self.calls, self.ops)
         _torch.push_mode_low(self.ops, lowest=True)
         OPEN.append(self)
@@ -87,7 +93,7 @@ class Recorder:
             results = self.passes[-1] if nested else Results(state, record)
             backward = Backward(state, self.ops, request, wiring, results)
             backward.attach()
-            for observer in self.ops.observers:
+            for observer in self.state.observers:
                 observer.before_backward(scope, backward)
         self.passes.append(results)
         error = None
@@ -105,7 +111,7 @@ class Recorder:
                     results.finish()
                     if error is None:
                         results.note_parameters()
-                for observer in self.ops.observers if state.active else ():
+                for observer in self.state.observers if state.active else ():
                     observer.after_backward(backward, error)
             if error is None and not self.passes and self.after_pass is not None:
                 self.after_pass()
@@ -134,14 +140,16 @@ class Recorder:
         OPEN.remove(self)
         try:
             with _torch.unseen():
-                return self._review()
+                return self.review()
         finally:
             state.graph.clear()
             state.views.clear()
             state.main.frames.clear()
             self.calls.clear()
+            self._diagnosis.clear()
 
-    def _review(self) -> list[str]:
+    def review(self) -> list[str]:
+        """Complete the record's findings and notes, and return the notes that deserve a warning."""
         state = self.state
         bypassed = self.bypassed()
         self.diagnose()
@@ -179,6 +187,8 @@ class Recorder:
 
     def diagnose(self) -> None:
         """Bring the record's findings up to date."""
+        with _torch.unseen():
+            self.state.record.findings = self._diagnosis.findings()
 
     def idle(self) -> dict[str, str]:
         """The modules with no call, and why."""

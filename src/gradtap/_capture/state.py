@@ -2,10 +2,12 @@
 
 import sys
 import threading
+from collections import defaultdict
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from gradtap import _torch
@@ -14,7 +16,9 @@ from gradtap._calls.names import Names
 from gradtap._calls.selectors import Selector
 from gradtap._calls.tracker import muted
 from gradtap._capture.graph import Application, Graph, Node, Port, Scope, Slot
+from gradtap._capture.observer import Observer
 from gradtap._capture.views import Views
+from gradtap._ops.event import flatten
 from gradtap._records import OpRecord, Side, Site, TraceRecord, Value
 
 Keep = Literal["stats", "grads", "all"]
@@ -63,11 +67,20 @@ class State:
         self.loss_scales: dict[int, float] = {}  # by op
         self.saw_autocast = False
         self.called_directly: set[int] = set()  # ids of modules whose `forward` ran with no call
+        self.sent_to: dict[int, list[Slot]] = defaultdict(list)  # by op: the values that its backward feeds
+        self.grad_off_at: Site | None = None  # the line of the outermost `no_grad`
+        self.in_optimizer = False
+        self.stepped: set[int] = set()  # ids of the parameters of optimizers that stepped
+        self.stepped_at: Site | None = None
+        self.reduced_by_ddp: set[int] = set()  # ids of the parameters whose gradients DDP insists on
+        self.observers: list[Observer] = []
         self.active = True
 
     def scope(self) -> Scope | None:
         """Where the running code belongs; None if it is not followed, as in another thread or a tensor's hook."""
         if not self.active or muted.depth:
+            return None
+        if torch.jit.is_tracing():  # it would record gradtap's own ops
             return None
         if _torch.in_transform():
             self.note("Code under a torch.func transform (grad, vmap, jacrev, ...) was not traced.")
@@ -84,7 +97,8 @@ class State:
     def locate(self, scope: Scope) -> Site | None:
         if scope.frames:
             return source.locate(scope.frames[-1].python, scope.frames[-1].site, self._notice)
-        return source.locate(passed=self._notice)
+        op = None if scope.function is None else scope.function.op  # a recomputation happens where it was applied
+        return source.locate(None, None if op is None else self.record.ops[op].site, self._notice)
 
     def _notice(self, frame: FrameType) -> None:
         outer = frame.f_back
@@ -97,15 +111,23 @@ class State:
         elif _torch.is_compiled_frame(outer):
             self.note("Compiled code ran eagerly while it was traced, so its rounding and dropout masks are eager's.")
 
-    def applications(self, scope: Scope) -> list[tuple[Application, FrameType]]:
+    def applications(self, scope: Scope) -> list[Application]:
         """The custom Functions whose forward is running, innermost first."""
         found = []
         for time, frame in _torch.applying(sys._getframe(1)):
             if time < scope.start and scope.function is not None:
                 break
             if time not in scope.applications:
-                scope.applications[time] = Application(source.locate(start=frame))
-            found.append((scope.applications[time], frame))
+                function, args = _torch.applied(frame)
+                tensors = flatten(args, {})
+                given = {id(t) for tensor in tensors for t in (tensor, _torch.base(tensor))}
+                scope.applications[time] = Application(function, source.locate(start=frame.f_back), given)
+                for tensor in tensors:
+                    self.views.slot(tensor, scope)
+                    self.views.bind(tensor, scope)
+                for observer in self.observers:
+                    observer.function_applied(scope, scope.applications[time], function, args)
+            found.append(scope.applications[time])
         return found
 
     def add_op(self, op: OpRecord) -> int:

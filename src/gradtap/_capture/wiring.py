@@ -47,6 +47,7 @@ class Wiring:
         self.producers: dict[Slot, tuple[_torch.GradFn, int]] = {}
         self.routes: dict[Port, list[Route]] = defaultdict(list)
         self.unknown: dict[Port, str] = {}
+        self.leaves: list[Slot] = []
         self.seeds: list[tuple[Wire, Tensor]] = []
         self._edges: dict[_torch.GradFn, tuple[tuple[_torch.GradFn, int], ...]] = {}
 
@@ -71,7 +72,9 @@ class Wiring:
             if grad_fn is None or grad_fn in self._edges:
                 continue
             edges = self._edges[grad_fn] = grad_fn.next_functions
-            if _torch.leaf_of(grad_fn) is None:
+            if (leaf := _torch.leaf_of(grad_fn)) is not None:
+                self.leaves.append(self._state.graph.leaf(leaf))
+            else:
                 node = self.nodes[grad_fn] = self._state.graph.node(grad_fn, scope)
                 self._state.op_of(node, grad_fn)
                 pending.extend((parent, node.scope) for parent, _ in edges)

@@ -67,6 +67,14 @@ def report(path: Path, explain: str | None, as_json: bool) -> None:
         result._lines().write(sys.stdout)
 
 
+@command.command()
+@click.argument("a", type=_PATH)
+@click.argument("b", type=_PATH)
+def diff(a: Path, b: Path) -> None:
+    """Show where the gradients of two saved traces, or two runs, first part."""
+    gradtap.compare(gradtap.load(a), gradtap.load(b))._lines().write(sys.stdout)
+
+
 def main() -> None:
     try:
         command(prog_name="gradtap")

@@ -2,13 +2,14 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradtap._cli.report import print_step
 from gradtap._cli.script import Script
 from gradtap._cli.steps import StepTracer
 from gradtap._errors import GradtapError
+from gradtap._findings import Finding
 from gradtap._output.findings import write_findings
 from gradtap._output.terminal import Lines
 from gradtap._trace import Trace
@@ -29,6 +30,7 @@ class TraceJob:
     save: Path | None
     reported: bool = False
     failed: bool = False
+    _known: list[Finding] = field(default_factory=list)
 
     def run(self, script: Script) -> object:
         if self.save is not None:
@@ -37,7 +39,9 @@ class TraceJob:
         status = script.run()
         died = status not in (0, None)
         last = tracer.finish()
-        if last is not None and (tracer.step == self.step or died):
+        if last is not None and self.reported and died:
+            self._report_news(last, f"gradtap: the script failed in step {tracer.step}", self._known)
+        elif last is not None and not self.reported and (tracer.step == self.step or died):
             if last.passes or died or not self.step:
                 self._report(last, tracer.step)
         if not self.reported:
@@ -69,10 +73,19 @@ class TraceJob:
         assert sys.__stderr__ is not None
         if rank == "0":
             print_step(traced, f"gradtap: step {step}", footer if traced.calls else "", sys.__stderr__)
-        elif traced.findings:
-            lines = Lines()
-            lines.add((f"gradtap: step {step} on rank {rank}", "bold"))
-            write_findings(lines, [finding._record for finding in traced.findings])
-            lines.write(sys.__stderr__)
+        else:
+            self._report_news(traced, f"gradtap: step {step} on rank {rank}", [])
+        self._known = traced.findings
         if self.strict and any(finding.severity == "error" for finding in traced.findings):
             self.failed = True
+
+    def _report_news(self, traced: Trace, heading: str, known: list[Finding]) -> None:
+        places = {(finding.kind, finding.file, finding.line) for finding in known}
+        news = [
+            finding._record for finding in traced.findings if (finding.kind, finding.file, finding.line) not in places
+        ]
+        if news and sys.__stderr__ is not None:
+            lines = Lines()
+            lines.add((heading, "bold"))
+            write_findings(lines, news)
+            lines.write(sys.__stderr__)

@@ -33,11 +33,13 @@ class StepTracer(Observer):
         self._open()
 
     def _open(self) -> None:
+        self._events = self._passes = 0
+        self._patience: int | None = None
         self.trace = trace(keep="stats")
         recorder = self.trace._recorder
         assert recorder is not None
         recorder.after_pass = self._after_backward
-        recorder.ops.observers.append(self)
+        recorder.state.observers.append(self)
 
     def _after_backward(self) -> None:
         if not self._optimizers:
@@ -46,7 +48,10 @@ class StepTracer(Observer):
             self._end_step()
 
     def after(self, scope: Any, event: OpEvent) -> None:
-        if event.kind == _torch.SCALER_UPDATE and self.trace is not None and self.trace.passes:
+        self._events += 1
+        if self._patience is not None and self._events > self._patience:
+            self.finish()
+        elif event.kind == _torch.SCALER_UPDATE and self.trace is not None and len(self.trace.passes) > self._passes:
             self._end_step()
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
@@ -60,7 +65,7 @@ class StepTracer(Observer):
             return
         recorder = None if self.trace is None else self.trace._recorder
         if recorder is not None:
-            if not recorder.state.record.passes:
+            if len(recorder.state.record.passes) == self._passes:
                 return
             leaves = recorder.state.graph.leaves
             took_part = [o for o in self._optimizers or () if any(leaves.get(p) for p in _torch.parameters_of(o))]
@@ -72,17 +77,21 @@ class StepTracer(Observer):
             self._end_step()
 
     def _end_step(self) -> None:
-        traced, self.trace = self.trace, None
-        # Only a trace sees a backward or a skipped step. Where optimizers' hooks suffice, the script runs untouched.
-        blind = traced is not None and (not self._stepped or traced._record.passes[-1].loss_scale != 1)
+        traced, stepped = self.trace, bool(self._stepped)
         self._stepped.clear()
         self.step += 1
-        if traced is not None:
-            traced._close(failed=True)
+        if traced is not None and traced._recorder is not None and self.step == self.wanted + 1:
+            # A graph that is carried over fails only in the next step, so the trace stays open for that one.
+            self._patience = 2 * self._events + 1000
+            self._passes = len(traced.passes)
+            traced._recorder.review()
+            self._report(traced)
+            return
+        # Only a trace sees a backward or a skipped step. Where optimizers' hooks suffice, the script runs untouched.
+        blind = traced is not None and (not stepped or traced._record.passes[-1].loss_scale != 1)
+        self.finish()
         if self.step == self.wanted or (self.step < self.wanted and blind):
             self._open()
-        elif traced is not None and self.step == self.wanted + 1:
-            self._report(traced)
 
     def finish(self) -> Trace | None:
         """The step that was being traced when the script ended."""

@@ -28,6 +28,8 @@ def _count(mask: Tensor) -> float:
 
 def _operands(op: OpEvent) -> Facts:
     """The size of each operand of a product or quotient, or the constant in its place."""
+    if op.kwargs.get("rounding_mode"):
+        return {"rounds": 1.0}
     other = op.argument(1, "other")
     if isinstance(other, int | float):
         facts = {"constant": float(other)}

@@ -1,0 +1,132 @@
+"""Notes where in the forward each NaN or inf was born, and carries that along with the value."""
+
+import math
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gradtap import _torch
+from gradtap._calls.tracker import TensorTable
+from gradtap._capture.graph import Scope
+from gradtap._capture.observer import Observer
+from gradtap._capture.state import State
+from gradtap._capture.stats import dtype_name
+from gradtap._ops import hazards, kinds
+from gradtap._ops.event import OpEvent
+from gradtap._records import Site
+
+_MAKE_NOTHING_NEW = kinds.RESHAPES | kinds.COPIES | kinds.SPLITS | {"detach", "data", "zeros", "ones", "randn", "rand"}
+
+
+@dataclass(eq=False, slots=True)
+class Birth:
+    name: str  # of the op; for a value that came from outside, of its first user
+    kind: str
+    site: Site | None
+    call: int | None
+    nans: int
+    infs: int
+    numel: int
+    dtype: str
+    facts: dict[str, float] = field(default_factory=dict)
+    outside: "weakref.ref[Tensor] | None" = None  # data, a parameter or a buffer
+    deliberate: bool = False  # a mask's infinity
+    mask: "Birth | None" = None  # the deliberate infinity that this op turned into trouble
+    hidden_by: tuple[str, Site | None] | None = None  # an op that took it and gave only finite values
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() < 2:
+        return True
+    if not _torch.is_ordinary(tensor):
+        return True
+    # A finite sum proves it, at a twentieth of the cost of `isfinite`.
+    total = tensor.sum(dtype=torch.float32 if tensor.dtype is torch.float16 else None).item()
+    return math.isfinite(abs(total)) or bool(tensor.isfinite().all())
+
+
+class Births(Observer):
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._carried: TensorTable[Birth] = TensorTable()
+        self._overwritten: list[Birth] = []
+        self.by_op: dict[int, Birth] = {}  # the value behind an op's operands or result
+        self.in_backward: dict[int, Birth] = {}  # by a custom Function's op
+
+    def _known(self, tensor: Tensor) -> Birth | None:
+        base = _torch.base(tensor)
+        return self._carried.get(tensor) or (None if base is None else self._carried.get(base))
+
+    def before(self, scope: Scope, event: OpEvent) -> None:
+        if event.kind in hazards.HAZARDS:
+            event.facts.update(hazards.singular_points(event))
+        self._overwritten = []
+        if event.spelled.in_place and event.inputs and event.kind not in _OVERWRITE_ALL:
+            target = event.inputs[0]
+            if (self._known(target) or not target.requires_grad) and not _is_finite(target):
+                self._overwritten = [self._known(target) or self._from_outside(scope, event, target)]
+
+    def after(self, scope: Scope, event: OpEvent) -> None:
+        results = event.outputs or event.written
+        known = [birth for tensor in event.inputs if (birth := self._known(tensor))] if self._carried else []
+        if "empty" in event.kind or not results or (not known and event.kind in _MAKE_NOTHING_NEW):
+            return
+        spoiled = [tensor for tensor in results if not _is_finite(tensor)]
+        if not (spoiled or known):
+            return
+        intact = [t for t in event.inputs if not any(t is other for other in event.written) and not _is_finite(t)]
+        taken = [self._known(t) or self._from_outside(scope, event, t) for t in intact]
+        taken += self._overwritten if event.spelled.in_place else known * bool(event.written)
+        birth = next((birth for birth in taken if not birth.deliberate), taken[0] if taken else None)
+        if spoiled:
+            birth = self._explain(scope, event, spoiled[0], birth)
+            for tensor in spoiled:
+                self._carried.set(tensor, birth)
+                if event.written and (base := _torch.base(tensor)) is not None:
+                    self._carried.set(base, birth)
+            if scope.function is not None and scope.function.op is not None and not birth.outside:
+                self.in_backward.setdefault(scope.function.op, birth)
+        elif birth is not None and event.kind in hazards.SELECTORS and birth.hidden_by is None:
+            birth.hidden_by = (event.spelled.name, self._state.locate(scope))
+        if birth is not None and event.op is not None:
+            self.by_op[event.op] = birth
+
+    def _explain(self, scope: Scope, event: OpEvent, result: Tensor, taken: Birth | None) -> Birth:
+        """The birth behind a result that is not finite: an operand's, or a new one here."""
+        if taken is not None and not taken.deliberate:
+            return taken
+        if taken is not None and event.kind in hazards.CARRY_MASKS and not result.isnan().any():
+            # The line that applies a mask says more than the fact that it came from outside.
+            return self._new(scope, event, result, deliberate=True) if taken.outside and event.op is not None else taken
+        if taken is not None and taken.outside and event.kind not in hazards.SOFTMAXES | {"mul"}:
+            taken.deliberate = False
+            return taken
+        birth = self._new(scope, event, result)
+        birth.mask = taken
+        constants = [value for value in (*event.args, *event.kwargs.values()) if isinstance(value, float)]
+        asked_for = any(map(math.isinf, constants)) or not event.inputs or (event.kind == "log" and event.op is None)
+        birth.deliberate = taken is None and not birth.nans and asked_for
+        operands = [t for t in event.inputs if _torch.is_ordinary(t) and t.is_floating_point() and t is not result]
+        sizes = [operand.abs().max().item() for operand in operands if operand.numel()]
+        birth.facts["largest"] = float(max(sizes, default=0))
+        if taken is not None and result.dim():
+            birth.facts["rows"] = int(result.isnan().any(-1).sum())
+        return birth
+
+    def _new(self, scope: Scope, event: OpEvent, tensor: Tensor, *, deliberate: bool = False) -> Birth:
+        counts = (int(tensor.isnan().sum()), int(tensor.isinf().sum()), tensor.numel(), dtype_name(tensor.dtype))
+        site, call = self._state.locate(scope), self._state.current_call(scope)
+        return Birth(event.spelled.name, event.kind, site, call, *counts, dict(event.facts), deliberate=deliberate)
+
+    def _from_outside(self, scope: Scope, event: OpEvent, tensor: Tensor) -> Birth:
+        birth = self._new(scope, event, tensor)
+        base = _torch.base(tensor)
+        birth.outside, birth.facts = weakref.ref(tensor if base is None else base), {}
+        birth.deliberate = not (birth.nans or tensor.requires_grad or tensor.is_complex() or tensor.isposinf().any())
+        self._carried.set(tensor, birth)
+        return birth
+
+
+_OVERWRITE_ALL = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli", "kaiming_uniform", "constant"})

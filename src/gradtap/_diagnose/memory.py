@@ -1,0 +1,183 @@
+"""Which ops used each piece of memory, and which lines wrote to it afterwards."""
+
+import itertools
+import sys
+from collections import deque
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradtap import _torch
+from gradtap._calls import source
+from gradtap._calls.tracker import TensorTable
+from gradtap._capture.graph import Application, Scope
+from gradtap._capture.observer import Observer
+from gradtap._capture.state import State
+from gradtap._ops.event import OpEvent, flatten
+from gradtap._records import Site
+
+
+@dataclass(eq=False, slots=True)
+class Write:
+    clock: int
+    how: str
+    site: Site | None
+    version: int  # of the written tensor, afterwards
+    region: tuple[tuple[int, ...], tuple[int, ...], int] | None = None  # shape, strides and offset
+    moved_to: "Memory | None" = None  # by `x.data = y`
+    own: bool = False  # made inside a custom Function's forward or backward
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    made_by: int | None = None  # an op of the graph
+    in_use: bool = False  # by a graph that no backward has run through yet
+    writes: list[Write] = field(default_factory=list)
+
+    def writes_after(self, clock: int) -> list[Write]:
+        return (
+            [write for write in self.writes if write.clock > clock]
+            if self.writes and self.writes[-1].clock > clock
+            else []
+        )
+
+
+@dataclass(slots=True)
+class Use:
+    memory: Memory
+    version: int
+    clock: int
+    parameter: bool
+
+
+@dataclass(slots=True)
+class Exposure:
+    """Memory that NumPy can write to unseen, with a copy to compare it against."""
+
+    tensor: Tensor
+    copy: Tensor
+    site: Site | None
+    code: CodeType | None
+
+
+def region(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+class Memories(Observer):
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._of: TensorTable[Memory] = TensorTable()  # by storage
+        self._clock = itertools.count(1)
+        self._before: list[tuple[Tensor, Tensor]] = []
+        self._replaced: tuple[Memory, Tensor] | None = None
+        self.uses: dict[int | Application, list[Use]] = {}  # by op, or by a custom Function's application
+        self.unchecked: set[int] = set()  # ops whose saved tensors go through hooks, as under checkpointing
+        self.recent: deque[Write] = deque(maxlen=4096)
+        self.exposed: dict[Memory, Exposure] = {}
+
+    def known(self, tensor: Tensor) -> Memory | None:
+        return self._of.get(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
+
+    def of(self, tensor: Tensor) -> Memory:
+        storage = tensor.untyped_storage()
+        memory = self._of.get(storage)
+        if memory is None:
+            self._of.set(storage, memory := Memory())
+        return memory
+
+    def now(self) -> int:
+        return next(self._clock)
+
+    def before(self, scope: Scope, event: OpEvent) -> None:
+        self._before, self._replaced = [], None
+        if not (event.spelled.in_place or event.kind == "set_data") or not event.inputs:
+            return
+        target = event.inputs[0]
+        memory = self.known(target)
+        if memory is not None and memory.in_use and event.kind == "set_data":
+            self._replaced = (memory, target.detach())
+        elif memory is not None and memory.in_use and not (event.grad_mode and target.requires_grad):
+            self._before = [(target, target.clone())]  # to tell a write that changes nothing
+
+    def after(self, scope: Scope, event: OpEvent) -> None:
+        for tensor in event.written:
+            if _torch.is_ordinary(tensor):
+                unchanged = any(t is tensor and torch.equal(t, old) for t, old in self._before)
+                self.note_write(
+                    tensor, event.spelled.name, event.site or self._state.locate(scope), changed=not unchanged
+                )
+        if self._replaced is not None and _torch.is_ordinary(target := event.inputs[0]):
+            memory, old = self._replaced
+            if old.shape != target.shape or old.device != target.device or not torch.equal(old, target):
+                memory.writes.append(Write(self.now(), ".data =", self._state.locate(scope), 0, None, self.of(target)))
+        self._before, self._replaced = [], None
+        if event.op is not None:
+            self._note_uses(scope, event.op, event)
+        elif event.kind in ("numpy", "__array__"):
+            memory = self.known(event.inputs[0])
+            if memory is not None and memory.in_use:
+                frame = next((frame for frame in _torch.frames(sys._getframe()) if not source.is_hidden(frame)), None)
+                self._expose(memory, event.inputs[0], self._state.locate(scope), frame and frame.f_code)
+
+    def note_write(self, tensor: Tensor, how: str, site: Site | None, *, changed: bool = True) -> None:
+        place = region(tensor) if changed else ((0,), (1,), 0)
+        memory = self.of(tensor)
+        own = _torch.in_function_forward() or _torch.graph_task() != -1
+        memory.writes.append(Write(self.now(), how, site, _torch.version(tensor), place, None, own))
+        self.recent.append(memory.writes[-1])
+        self.exposed.pop(memory, None)
+
+    def _note_uses(self, scope: Scope, op: int, event: OpEvent) -> None:
+        clock = self.now()
+        uses = self.uses[op] = []
+        for tensor, version in zip(event.inputs, event.versions, strict=True):
+            if _torch.is_ordinary(tensor):
+                memory, parameter = self.of(tensor), isinstance(tensor, nn.Parameter)
+                uses.append(Use(memory, version, clock, parameter))
+                if not (tensor.requires_grad or parameter or tensor.untyped_storage().resizable()):
+                    self._expose(memory, tensor, None, None)  # it came from NumPy
+        for tensor in event.outputs:
+            if _torch.is_ordinary(tensor):
+                memory = self.of(tensor)
+                if not any(use.memory is memory for use in uses):
+                    memory.made_by = op
+                uses.append(Use(memory, _torch.version(tensor), clock, False))
+        for use in uses:
+            use.memory.in_use = True
+        if _torch.saves_through_hooks():
+            self.unchecked.add(op)
+
+    def _expose(self, memory: Memory, tensor: Tensor, site: Site | None, code: Any) -> None:
+        if memory not in self.exposed and len(self.exposed) < 256:
+            self.exposed[memory] = Exposure(tensor.detach(), tensor.detach().clone(), site, code)
+
+    def function_applied(self, scope: Scope, application: Application, function: Any, args: tuple[Any, ...]) -> None:
+        clock = self.now()
+        tensors = [tensor for tensor in flatten(args, {}) if _torch.is_ordinary(tensor)]
+        self.uses[application] = [Use(self.of(tensor), _torch.version(tensor), clock, False) for tensor in tensors]
+        application.clock = clock
+        for use in self.uses[application]:
+            use.memory.in_use = True
+
+    def clear(self) -> None:
+        self.exposed.clear()
+
+
+def overlap(write: Write, tensor: Tensor) -> bool:
+    """Whether a write touched an entry of a tensor in the same memory."""
+    if write.region is None:
+        return True
+    layouts = [write.region, region(tensor)]
+    if not all(all(shape) for shape, _, _ in layouts):
+        return False
+    size = max(
+        1 + offset + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
+        for shape, steps, offset in layouts
+    )
+    marks = torch.zeros(size, dtype=torch.bool)
+    marks.as_strided(*layouts[0]).fill_(True)
+    return bool(marks.as_strided(*layouts[1]).any())

@@ -1,0 +1,260 @@
+"""`nonfinite`: finds where a gradient first held a NaN or inf, and words the cause."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from gradtap._analysis.explain import PassIndex
+from gradtap._capture.state import State
+from gradtap._diagnose.births import Birth, Births
+from gradtap._errors import listed
+from gradtap._ops import hazards
+from gradtap._records import FindingRecord, Site, Stats, Step
+from gradtap._words import count, number, share
+
+_LOW_PRECISION = "Compute this step in float32 or bfloat16, or scale its operands down."
+_BRANCH = (
+    "Make the input safe before the op too, not only its result: safe = torch.where(mask, x, 1), then "
+    "torch.where(mask, op(safe), 0)."
+)
+
+
+def findings(state: State, births: Births) -> list[FindingRecord]:
+    found: dict[object, FindingRecord] = {}
+    for index, backward in enumerate(state.record.passes):
+        if any(stats.nonfinite for stats in backward.totals.values()):
+            for finding in _Pass(state, births, index).findings():
+                found.setdefault(
+                    (finding.kind, finding.site or finding.where), finding
+                )  # a line that repeats is one cause
+    faults = [finding for finding in found.values() if finding.kind == "nonfinite"]
+    return faults or list(found.values())[:1]
+
+
+def _largest(dtype: str) -> str:
+    return number(torch.finfo(getattr(torch, dtype)).max)
+
+
+def _kinds_of(nans: int, infs: int) -> str:
+    return "NaN or inf" if nans and infs else "NaN" if nans else "inf"
+
+
+def _singular(kind: str, facts: dict[str, float]) -> tuple[str, str] | None:
+    if not facts.get("singular"):
+        return None
+    low, high = number(facts["low"]), number(facts["high"])
+    hazard, inputs = hazards.HAZARDS[kind], f"all {low}" if low == high else f"from {low} to {high}"
+    return f"{share(facts['singular'], facts['among'])} {hazard.what} (they are {inputs}).", hazard.mend
+
+
+class _Pass:
+    def __init__(self, state: State, births: Births, index: int) -> None:
+        self._state, self._births, self._number = state, births, index
+        self._record = state.record
+        self._backward = state.record.passes[index]
+        self._index = PassIndex(self._record, self._backward)
+
+    def findings(self) -> Iterator[FindingRecord]:
+        backward, index = self._backward, self._index
+        sources: list[tuple[list[int], Step | None]] = []
+        for step in backward.steps:
+            spoiled = [flow.value for flow in step.sent if flow.stats.nonfinite]
+            clean = not any(stats.nonfinite for stats in self._received(step))
+            if spoiled and clean and self._record.ops[step.op].kind != "checkpoint":
+                sources.append((spoiled, step))
+        for value, stats in backward.totals.items():
+            if stats.nonfinite and not any(flow.stats.nonfinite for _, flow in index.consumers.get(value, ())):
+                if not sources or value in index.consumers or self._record.values[value].hooked:
+                    sources.append(([value], None))
+        reaching = [(values, step, ends) for values, step in sources if (ends := self._ends(values))]
+        found = [
+            (self._from_step(step) if step else self._from_value(values[0]), ends) for values, step, ends in reaching
+        ]
+        spoiled_params = [name for name, stats in backward.params.items() if stats.nonfinite]
+        for finding, ends in found:
+            names = [self._record.values[end].name for end in ends if self._record.values[end].parameter]
+            names = spoiled_params if len({other.site for other, _ in found}) == 1 else names
+            finding.backward = self._number
+            finding.affects = f"the gradients of {count(len(names), 'parameter')}: {listed(names, 4, quote=False)}."
+            if not names:
+                finding.affects = f"the gradient of {listed([index.name_of(end) for end in ends], 4, quote=False)}."
+            yield finding
+
+    def _received(self, step: Step) -> list[Stats]:
+        return [self._backward.totals[value] for value in step.received if value in self._backward.totals]
+
+    def _ends(self, values: list[int]) -> list[int]:
+        """The leaves, or the tensors that were asked for, which the bad entries reach."""
+        ends, seen, pending = [], set(values), list(values)
+        while pending:
+            value = pending.pop()
+            op = self._record.values[value].op
+            step = None if op is None else self._index.step_of.get(op)
+            if step is None:
+                ends.append(value)
+                continue
+            fresh = {flow.value for flow in step.sent if flow.stats.nonfinite} - seen
+            seen |= fresh
+            pending += fresh
+        return sorted(ends)
+
+    def _finding(self, call: int | None, site: Site | None, cause: str, mend: str) -> FindingRecord:
+        where = "loss" if call is None else self._index.addresses[call]
+        return FindingRecord("nonfinite", "error", where, site, cause, mend=mend)
+
+    def _from_step(self, step: Step) -> FindingRecord:
+        op = self._record.ops[step.op]
+        birth = self._births.by_op.get(step.op)
+        if birth is not None and not birth.deliberate:
+            return self._from_forward(birth)
+        sent = next(flow.stats for flow in step.sent if flow.stats.nonfinite)
+        what = "NaN" if math.isnan(sent.absmax) else "inf"
+        cause = f"The backward of {op.name} gave {what} in {share(sent.nonfinite, sent.numel)}, from a finite gradient."
+        finding = self._finding(op.call, op.site, cause, "")
+        inner = self._births.in_backward.get(step.op)
+        received = self._received(step)
+        if birth is not None:
+            finding.cause += " An operand holds a mask's infinities, and their zero gradient times inf is NaN."
+            finding.mend = "Apply the mask after this op, or use a large finite value such as torch.finfo(dtype).min."
+            finding.related = [("the mask is set at", birth.site)] if birth.site else []
+        elif singular := _singular(op.kind, op.facts):
+            finding.cause, finding.mend = f"{cause} {singular[0]}", singular[1]
+            if what == "NaN" and sum(stats.zeros for stats in received) >= sent.nonfinite:
+                self._blame_branch(finding, self._selector_after(step))
+        elif inner is not None and inner.facts.get("singular"):
+            finding = self._from_forward(inner, f"the backward of {op.name}")
+            finding.related += [("applied at", op.site)] if op.site else []
+        elif self._backward.loss_scale > 1:
+            return self._overflow_of_scaled(finding)
+        elif op.kind == "gate":
+            finding.cause, finding.mend = (
+                f"A hook returned {what} in {share(sent.nonfinite, sent.numel)}.",
+                "Check the hook.",
+            )
+            changes = [change for found in self._backward.replaced.values() for change in found]
+            finding.site = next((c.site for c in changes if c.after and c.after.nonfinite), None)
+        elif op.kind in hazards.OTHER_CAUSES and what == "NaN":
+            finding.cause, finding.mend = (
+                f"{cause} {hazards.OTHER_CAUSES[op.kind][0]}",
+                hazards.OTHER_CAUSES[op.kind][1],
+            )
+        elif what == "inf" and op.kind != "Function":
+            peak = number(max((stats.absmax for stats in received), default=0))
+            finding.cause += (
+                f" It overflowed: it received entries up to {peak}, and {sent.dtype} ends at {_largest(sent.dtype)}."
+            )
+            finding.mend = (
+                _LOW_PRECISION if sent.dtype == "float16" else "Keep its operands away from zero, or smaller."
+            )
+        else:
+            finding.mend = "Look for a division by zero or an overflow in its slope at these inputs."
+        return finding
+
+    def _overflow_of_scaled(self, finding: FindingRecord) -> FindingRecord:
+        finding.kind, finding.severity = "skipped", "note"
+        finding.cause = (
+            f"The gradient overflowed under a loss scale of {number(self._backward.loss_scale)}. That is routine: "
+            "GradScaler skips this step and lowers the scale."
+        )
+        return finding
+
+    def _from_value(self, value: int) -> FindingRecord:
+        stats, found = self._backward.totals[value], self._record.values[value]
+        call, site = (
+            (None, self._backward.site)
+            if found.op is None
+            else (self._record.ops[found.op].call, self._record.ops[found.op].site)
+        )
+        bad = f"NaN or inf in {share(stats.nonfinite, stats.numel)}"
+        if found.hooked:
+            return self._finding(
+                call, site, f"A native hook on this tensor gave its gradient {bad}.", "Check that hook."
+            )
+        if value in self._index.consumers:
+            finding = self._finding(
+                call, site, f"The shares of this tensor's gradient are finite, but their sum has {bad}.", _LOW_PRECISION
+            )
+            return self._overflow_of_scaled(finding) if self._backward.loss_scale > 1 else finding
+        return self._finding(
+            None, self._backward.site, f"The gradient that was passed to backward has {bad}.", "Check it."
+        )
+
+    def _from_forward(self, birth: Birth, when: str = "the forward") -> FindingRecord:
+        bad = f"{_kinds_of(birth.nans, birth.infs)} in {share(birth.nans + birth.infs, birth.numel)}"
+        if birth.outside is not None:
+            return self._from_outside(birth, bad)
+        finding = self._finding(birth.call, birth.site, f"In {when}, {birth.name} gave {bad}.", "")
+        if birth.mask is not None:
+            detail, finding.mend = (
+                "It was given a mask's infinities.",
+                "Mask with a large finite value, or after this op.",
+            )
+            if birth.kind in hazards.SOFTMAXES:
+                detail = f"{count(int(birth.facts.get('rows', 1)), 'row')} had every entry masked with -inf, so its softmax is 0/0."
+                finding.mend = (
+                    "Leave one entry of each row unmasked, or mask with torch.finfo(dtype).min instead of -inf."
+                )
+            if birth.mask.site is not None:
+                finding.related.append(
+                    (f"the mask {'comes in' if birth.mask.outside else 'is set'} at", birth.mask.site)
+                )
+        elif singular := _singular(birth.kind, birth.facts):
+            detail, finding.mend = singular
+        elif birth.nans and birth.kind in hazards.OTHER_CAUSES:
+            detail, finding.mend = hazards.OTHER_CAUSES[birth.kind]
+        elif birth.infs:
+            detail = f"It overflowed: its operands reach {number(birth.facts['largest'])}, and {birth.dtype} ends at {_largest(birth.dtype)}."
+            finding.mend = (
+                _LOW_PRECISION if birth.dtype == "float16" else "Scale its operands down, or work with logarithms."
+            )
+        else:
+            detail, finding.mend = (
+                f"Its operands were finite, up to {number(birth.facts['largest'])}.",
+                "Check its domain.",
+            )
+        finding.cause += f" {detail}"
+        self._blame_branch(finding, birth.hidden_by)
+        return finding
+
+    def _from_outside(self, birth: Birth, bad: str) -> FindingRecord:
+        tensor = birth.outside and birth.outside()
+        names = self._state.names
+        buffers = {
+            f"{path}.{key}".lstrip("."): b for path, m in names.modules() for key, b in m.named_buffers(recurse=False)
+        }
+        for role, tensors in (("parameter", names.parameters()), ("buffer", buffers)):
+            for name in (name for name, other in tensors.items() if other is tensor):
+                cause = f"The {role} {name} already held {bad} when {birth.name} used it."
+                mend = (
+                    "An earlier step spoiled it, or it was never initialised. gradtap.watch finds the first bad step."
+                )
+                return FindingRecord("nonfinite", "error", name, birth.site, cause, mend=mend)
+        cause = f"It came in with the data: a tensor made outside the trace had {bad} when {birth.name} first used it."
+        finding = self._finding(
+            birth.call, birth.site, cause, "Clean the batch first, as with torch.nan_to_num, or drop it."
+        )
+        if birth.hidden_by and birth.hidden_by[1]:
+            finding.cause += " Masking the result is too late: a zero gradient times NaN is NaN."
+            finding.related.append(("masked at", birth.hidden_by[1]))
+        return finding
+
+    def _selector_after(self, step: Step) -> tuple[str, Site | None] | None:
+        values = list(step.received)
+        for _ in range(6):
+            ops = [op for value in values for op, _ in self._index.consumers.get(value, ())][:16]
+            for op in (self._record.ops[op] for op in ops):
+                if op.kind in hazards.SELECTORS:
+                    return op.name, op.site
+            values = [value for op in ops for value in self._index.step_of[op].received]
+        return None
+
+    def _blame_branch(self, finding: FindingRecord, selector: tuple[str, Site | None] | None) -> None:
+        if selector is not None:
+            finding.cause += (
+                f" They are in the unselected branch of {selector[0]}, which masks them in the forward; but it sends "
+                "that branch a zero gradient, and zero times inf or NaN is NaN."
+            )
+            finding.mend = _BRANCH
+            if selector[1] is not None and selector[1] != finding.site:
+                finding.related.append(("masked at", selector[1]))

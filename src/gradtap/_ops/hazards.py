@@ -1,0 +1,142 @@
+"""Where ops give NaN or inf, in their value or in their slope, and the usual mend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradtap._ops import kinds, probes
+from gradtap._ops.event import OpEvent
+
+Points = tuple[Tensor, Tensor] | None  # the operand, and which of its entries are singular
+
+
+@dataclass(frozen=True)
+class Hazard:
+    find: Callable[[OpEvent], Points]
+    what: str  # completes "3 of 8 entries ..."
+    mend: str
+
+
+def _where(test: Callable[[Tensor], Tensor]) -> Callable[[OpEvent], Points]:
+    return lambda op: (op.inputs[0], test(op.inputs[0]))
+
+
+def _divisor(op: OpEvent) -> Points:
+    divisor = op.args[0] if op.spelled.reflected else op.argument(1, "other")
+    divisor = divisor if isinstance(divisor, Tensor) else None if divisor else torch.zeros(())
+    return None if divisor is None else (divisor, divisor == 0)
+
+
+def _base(op: OpEvent) -> Points:
+    exponent = op.argument(1, "exponent")
+    if op.spelled.reflected or not isinstance(op.args[0], Tensor):
+        return None
+    whole = not isinstance(exponent, Tensor) and exponent == int(exponent)
+    return None if whole and exponent >= 0 else (op.args[0], op.args[0] == 0 if whole else op.args[0] <= 0)
+
+
+def _origin(op: OpEvent) -> Points:
+    both = (op.inputs[0] == 0) & (op.inputs[1] == 0)
+    return op.inputs[0].expand_as(both), both
+
+
+def _too_large(op: OpEvent) -> Points:
+    return op.inputs[0], op.inputs[0] > torch.tensor(torch.finfo(op.inputs[0].dtype).max).double().log().item()
+
+
+_POSITIVE = "Keep its input above zero, as with x.clamp_min(1e-12) or x + eps."
+_INSIDE = "Keep its input inside the interval, as with x.clamp(-1 + 1e-6, 1 - 1e-6)."
+_LOG = Hazard(
+    _where(lambda x: x <= 0),
+    "of its input are zero or negative, where the logarithm and its slope are not finite",
+    f"{_POSITIVE} After a softmax or sigmoid, use log_softmax or logsigmoid.",
+)
+_ARC = Hazard(_where(lambda x: x.abs() >= 1), "of its input are at ±1, where its slope is infinite, or beyond", _INSIDE)
+_AT_ORIGIN = Hazard(_origin, "have both operands zero, where its slope is 0/0", "Add a small eps to one operand.")
+_EXP = Hazard(
+    _too_large,
+    "of its input are so large that the exponential overflows",
+    "Subtract the maximum first, or use softmax, logsumexp or softplus, which do.",
+)
+
+HAZARDS = {
+    "sqrt": Hazard(
+        _where(lambda x: x <= 0),
+        "of its input are zero, where the root's slope is infinite, or negative, where it is NaN",
+        "Add an eps under the root, as in (x + 1e-12).sqrt(); for a distance, use torch.linalg.vector_norm.",
+    ),
+    "rsqrt": Hazard(_where(lambda x: x <= 0), "of its input are zero or negative", _POSITIVE),
+    **dict.fromkeys(["log", "log2", "log10"], _LOG),
+    "log1p": Hazard(_where(lambda x: x <= -1), "of its input are -1 or less", "Keep its input above -1."),
+    **dict.fromkeys(["acos", "asin", "atanh", "erfinv"], _ARC),
+    "acosh": Hazard(_where(lambda x: x <= 1), "of its input are 1 or less", "Use x.clamp_min(1 + 1e-6)."),
+    "logit": Hazard(_where(lambda x: (x <= 0) | (x >= 1)), "of its input are 0, 1 or beyond", "Pass eps=1e-6."),
+    "reciprocal": Hazard(_where(lambda x: x == 0), "of its input are zero", _POSITIVE),
+    "div": Hazard(_divisor, "of the divisor are zero", "Add an eps to the divisor, or clamp it away from zero."),
+    "pow": Hazard(_base, "of the base are zero or negative, where this power or its slope is not finite", _POSITIVE),
+    **dict.fromkeys(["atan2", "hypot"], _AT_ORIGIN),
+    **dict.fromkeys(["exp", "expm1"], _EXP),
+}
+
+# Causes that no single entry shows.
+OTHER_CAUSES = {
+    **dict.fromkeys(
+        ["std", "var"], ("It is taken over a single entry, or over equal ones.", "Use (x.var() + eps).sqrt().")
+    ),
+    "mean": ("It is the mean of no entries, or of entries whose sum overflows.", "Skip an empty selection."),
+    **dict.fromkeys(
+        ["cross_entropy", "nll_loss"],
+        (
+            "Every target is ignored or has no weight, so the mean is 0/0.",
+            "Skip such a batch, or sum and divide yourself.",
+        ),
+    ),
+    **dict.fromkeys(
+        ["svd", "eigh", "eig"],
+        ("Its slope is infinite where two singular values or eigenvalues are equal.", "Perturb the matrix a little."),
+    ),
+    **dict.fromkeys(
+        kinds.NORMALISATIONS | {"normalize"},
+        (
+            "The spread that it divides by is zero, or negative in a running statistic.",
+            "Use an eps that the dtype holds.",
+        ),
+    ),
+    "ctc_loss": ("A target is too long for its input, so it has no alignment.", "Pass zero_infinity=True."),
+}
+
+# Ops that hand on a mask's deliberate -inf, and those that consume it.
+CARRY_MASKS = (
+    kinds.RESHAPES
+    | kinds.CASTS
+    | kinds.COPIES
+    | kinds.SELECTIONS
+    | kinds.SPLITS
+    | kinds.JOINS
+    | kinds.ROUTERS
+    | kinds.CLAMPS
+) | {*"add sub mul div neg masked_fill where triu tril pad setitem copy fill detach data baddbmm scatter".split()}  # noqa: SIM905
+CARRY_MASKS |= {"log_softmax", "logsumexp", "logaddexp", "maximum", "minimum", "sort", "index_put", "fill_diagonal"}
+SOFTMAXES = kinds.ATTENTION | {"softmax", "log_softmax", "logsumexp", "cross_entropy", "gumbel_softmax"}
+SELECTORS = kinds.SELECTIONS | {"where", "masked_fill", "nan_to_num", "nansum", "nanmean", "setitem"}
+
+
+def singular_points(op: OpEvent) -> probes.Facts:
+    """Call it before the op: an in-place form overwrites its input."""
+    hazard = HAZARDS.get(op.kind)
+
+    def count(op: OpEvent) -> probes.Facts:
+        points = hazard and hazard.find(op)
+        if not points or not points[1].any():
+            return {}
+        values = points[0][points[1]]
+        return {
+            "singular": values.numel(),
+            "among": points[1].numel(),
+            "low": values.min().item(),
+            "high": values.max().item(),
+        }
+
+    return probes.run(count, op) if hazard else {}
