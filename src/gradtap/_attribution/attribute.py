@@ -1,0 +1,153 @@
+"""`attribute`: runs the model under a method's rules, takes one gradient, and checks what came of it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradtap import _torch
+from gradtap._attribution import values
+from gradtap._attribution.forward import Forward
+from gradtap._attribution.methods import Method, method_named
+from gradtap._attribution.request import Inputs, Target
+from gradtap._attribution.result import Attribution
+from gradtap._calls import entries
+from gradtap._calls.names import Names
+from gradtap._calls.selectors import Selector, Where
+from gradtap._errors import GradtapError, listed, warn
+from gradtap._rewrite.hook import hook
+from gradtap._rewrite.live import Function
+from gradtap._rewrite.override import Keeper
+
+
+def attribute(
+    model: nn.Module,
+    inputs: Any,
+    target: Target,
+    *,
+    method: str,
+    baseline: Any = None,
+    layer: Where = None,
+    rules: Mapping[Where, Function] | None = None,
+    eps: float | None = None,
+    gamma: float | None = None,
+) -> Attribution:
+    """Say how much each input contributed to one output of an unmodified model.
+
+        result = gradtap.attribute(model.eval(), image, 281, method="lrp-epsilon-plus")
+        result.save("cat.png")
+
+    `inputs` is a tensor, a tuple of arguments or a dict of keyword arguments; token ids get one value a token.
+    `target` is an index, one index a sample, or a function from the output to one number a sample.
+    `method` is "gradient", "guided", "gradcam", "deeplift", "lrp", "lrp-epsilon-plus", "lrp-gamma" or "attnlrp".
+    `baseline` is DeepLIFT's reference, zero by default. `layer` moves the values to that module's output.
+    `rules` maps selectors to `grad_input` functions, as for `hook`. LRP has `eps=1e-6` and `gamma=0.25`.
+    """
+    chosen = method_named(method, eps, gamma)
+    if baseline is not None and chosen.conserves != "change":
+        raise GradtapError(f"The method {method!r} has no baseline. Leave it out, or use 'deeplift'.")
+    if rules is not None and not isinstance(rules, Mapping):
+        raise GradtapError("rules must be a dict from selectors to functions, as {nn.GELU: gradtap.rules.ratio()} is.")
+    names = _checked_names(model, chosen)
+    selector = None if layer is None else Selector(layer, names)
+    if selector is not None and selector.functions:
+        raise GradtapError("layer must be a module, by name, address or object, not a torch function.")
+    with torch.inference_mode(False), torch.enable_grad(), _torch.eager, _borrowed(model):
+        given, keeper = Inputs(inputs), Keeper()
+        run, reference = Forward(model, names, chosen, keeper, selector, target), None
+        with contextlib.ExitStack() as stack:
+            hooks = [stack.enter_context(hook(model, where, grad_input=rule)) for where, rule in (rules or {}).items()]
+            if chosen.conserves == "change":
+                reference = Forward(model, names, chosen, keeper, selector, target)
+                devices = list({tensor.device for tensor in given.tensors if tensor.is_cuda})
+                with torch.random.fork_rng(devices):  # the same dropout masks for both runs
+                    reference.run(given, *given.baseline(baseline))
+                reference.scores = reference.scores.detach()
+            run.run(given, given.tensors, [])
+        if reference is not None:
+            run.pair_with(reference)
+        run.mode.coverage.watch(run.scores, [each.rewriter for each in hooks], has_rules=chosen.table is not None)
+        result = _result(chosen, given, run, reference)
+    _check(result, run, reference, excused=layer is not None or bool(rules))
+    return result
+
+
+def _checked_names(model: nn.Module, method: Method) -> Names:
+    if not isinstance(model, nn.Module):
+        raise GradtapError(f"The model must be an nn.Module, not a {type(model).__name__}. Wrap a function in one.")
+    names = Names(model)
+    scripted = [name for name, module in names.aliases if isinstance(module, torch.jit.ScriptModule)]
+    if scripted and method.name != "gradient":
+        raise GradtapError(
+            f"{listed(scripted[:1])} is a scripted module, which runs outside Python, where rules can't reach. "
+            "Pass the model as it was before torch.jit.script or torch.jit.trace."
+        )
+    if any(module.training for _, module in names.aliases):
+        warn(
+            "The model is in training mode, so dropout makes the values random and batch norm mixes the samples. "
+            "Call model.eval() first."
+        )
+    return names
+
+
+@contextlib.contextmanager
+def _borrowed(model: nn.Module) -> Iterator[None]:
+    """Freeze the parameters, so that only what depends on the inputs is in the graph, and keep running statistics."""
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise GradtapError("The model has lazy parameters that are not made yet. Run it once first.")
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter.is_leaf]
+    buffers = [(b, b.clone()) for module in model.modules() if module.training for b in module.buffers(recurse=False)]
+    try:
+        for parameter in trained:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
+        for buffer, before in buffers:
+            buffer.data.copy_(before)
+
+
+def _result(method: Method, given: Inputs, run: Forward, reference: Forward | None) -> Attribution:
+    absorbed = residual = None
+    form = given.form
+    if method.name == "gradcam":
+        found = values.grad_cam(given, run)
+    else:
+        found, absorbed, residual = values.accounted(method, given, run, reference)
+        form = given.form if run.layer_name is None else run.layer_form
+    at_inputs = form is given.form
+    return Attribution(
+        method.name,
+        entries.fill(form, found),
+        absorbed,
+        residual,
+        run.uncovered,
+        run.layer_name,
+        list(zip(given.tensors, found, strict=True)) if at_inputs else values.over_inputs(given, run, found),
+    )
+
+
+def _check(result: Attribution, run: Forward, reference: Forward | None, *, excused: bool) -> None:
+    """`excused` if a residual is to be expected: relevance may go around a layer, or be changed by the user's rule."""
+    if result.uncovered:
+        attention = result.method.startswith("lrp") and any("/softmax" in name for name in result.uncovered)
+        warn(
+            f"{result.method!r} has no rule for {listed(result.uncovered)}, so the plain gradient was used there. "
+            + ("For attention use method='attnlrp'." if attention else "Give one with rules={selector: function}.")
+        )
+    elif not all(value.isfinite().all() for value in entries.tensors({"": result.values}).values()):
+        warn("Some of the values are not finite. gradtap.trace shows where a gradient stops being so.")
+    elif result.residual is not None and result.absorbed is not None and not excused:
+        scores = run.scores.detach()
+        total = scores if reference is None else scores - reference.scores
+        rounding = 100 * torch.finfo(scores.dtype).eps * (1 + scores.abs())
+        if (result.residual.abs() > 0.01 * (total.abs() + result.absorbed.abs()) + rounding).any():
+            worst: Tensor = result.residual.abs().argmax()
+            warn(
+                f"{float(result.residual[worst]):.3g} of {float(total[worst]):.3g} is unaccounted for in sample "
+                f"{int(worst)}. The output may depend on the inputs outside autograd (by detach, a comparison or a "
+                "mask that differs from the baseline's), or the model's precision may be too low."
+            )

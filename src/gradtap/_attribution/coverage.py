@@ -1,0 +1,79 @@
+"""Finds the ops that relevance passed through with no rule, from the graph, so that none can hide from the mode."""
+
+import bisect
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from gradtap import _torch
+from gradtap._attribution.families import LINEAR
+from gradtap._errors import GradtapError
+from gradtap._rewrite.chain import Rewriter
+from gradtap._rewrite.gates import Entry, Exit
+
+
+def _nodes(root: Tensor) -> Iterator[Any]:
+    pending, seen = [root.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and _torch.leaf_of(node) is None:
+            seen.add(node)
+            yield node
+            pending.extend(parent for parent, _ in node.next_functions)
+
+
+class Coverage:
+    """Nodes go by their sequence numbers."""
+
+    def __init__(self) -> None:
+        self._made: dict[int, str | None] = {}  # the address of the op, if it had no rule
+        self._owners: list[tuple[int, str]] = [(-1, "")]
+        self._reached: dict[str, int] = {}
+
+    def note_op(self, start: int, uncovered: str | None) -> None:
+        self._made.update(dict.fromkeys(range(start, _torch.next_sequence_number()), uncovered))
+
+    def note_owner(self, name: str) -> None:
+        self._owners.append((_torch.next_sequence_number(), name))
+
+    @property
+    def uncovered(self) -> list[str]:
+        """In forward order. It is known after the backward."""
+        return sorted(self._reached, key=self._reached.__getitem__)
+
+    def watch(self, root: Tensor, overrides: Collection[Rewriter], *, has_rules: bool) -> None:
+        suspects, gates = [], dict[Any, list[int]]()
+        for node in _nodes(root):
+            function, number = _torch.function_of(node), _torch.sequence_number(node)
+            if function in (Entry, Exit) and any(binding.rewriter in overrides for binding in node.memo.bindings):
+                gates.setdefault(node.memo, []).append(number)
+            elif function is not None and _torch.is_checkpoint(function):
+                raise GradtapError(
+                    "attribute can't reach inside a reentrant checkpoint. Pass use_reentrant=False to it, or turn "
+                    "checkpointing off."
+                )
+            elif has_rules and (address := self._without_rule(node, function, number)) is not None:
+                suspects.append((node, address, number))
+        for node, address, number in suspects:
+            if not any(min(span) < number < max(span) for span in gates.values()):
+                node.register_prehook(self._reporter(address, number))
+
+    def _without_rule(self, node: Any, function: Any, number: int) -> str | None:
+        if number in self._made:
+            return self._made[number]
+        if function is None and _torch.name_of(node) in LINEAR:  # a view's node is made again after a write
+            return None
+        if getattr(function, "gradtap_op", ("",))[0] == "hook":
+            return None
+        owner = self._owners[bisect.bisect_right(self._owners, number, key=lambda item: item[0]) - 1][1]
+        return f"{owner}/{_torch.name_of(node) if function is None else function.__name__}"
+
+    def _reporter(self, address: str, number: int) -> Callable[[Any], None]:
+        reached = self._reached
+
+        def report(grads: tuple[Tensor | None, ...]) -> None:
+            if any(grad is not None and grad.any() for grad in grads):
+                reached[address] = number
+
+        return report

@@ -1,0 +1,157 @@
+"""One forward of the model under a method's rules, from the inputs or from the baseline."""
+
+import contextlib
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from gradtap import _torch
+from gradtap._attribution.methods import Method
+from gradtap._attribution.mode import RuleMode, source
+from gradtap._attribution.request import Inputs, Target, scores_of
+from gradtap._attribution.tokens import is_ids
+from gradtap._calls import entries
+from gradtap._calls.entries import Hole
+from gradtap._calls.names import Names
+from gradtap._calls.selectors import Selector
+from gradtap._errors import GradtapError, listed
+from gradtap._rewrite.override import Keeper, Kept
+
+_SAME_PATH = "Pass a baseline that takes the same path through the model."
+
+
+class Forward:
+    def __init__(
+        self, model: nn.Module, names: Names, method: Method, keeper: Keeper, layer: Selector | None, target: Target
+    ) -> None:
+        self._model, self._names, self._method, self._keeper = model, names, method, keeper
+        self._layer, self._target = layer, target
+        self._thread = threading.get_ident()
+        self._runs: Counter[str] = Counter()
+        self._followed: list[bool] = []
+        self._chosen: list[tuple[str, int]] = []
+        self.leaves: dict[int, Tensor] = {}  # for floating inputs, by position
+        self.numbers: dict[int, Tensor] = {}  # of the tokens of integer inputs, by position
+        self.layer_form: Any = None  # the layer's output, with a hole for each of `layer_leaves`
+        self.layer_leaves: list[Tensor] = []
+        self.spatial: tuple[str, GradientEdge, Kept] | None = None  # Grad-CAM's default layer
+
+    def run(self, inputs: Inputs, values: list[Tensor], blank: list[int]) -> "Forward":
+        """Run on `values` in place of the inputs' tensors. The integers at `blank` get embeddings of zero."""
+
+        def is_blank(numbers: Tensor) -> Tensor:
+            return torch.isin(numbers, torch.cat([self.numbers[at].flatten().to(numbers.device) for at in blank]))
+
+        mode = self.mode = RuleMode(self._method, self._keeper, blank_tokens=is_blank if blank else None)
+        given = []
+        for at, value in enumerate(values):
+            if inputs.varies[at]:
+                self.leaves[at], copy = source(value)
+            else:
+                copy = value.clone()
+                if is_ids(copy):
+                    self.numbers[at] = mode.tokens.add(copy)
+            given.append(copy)
+        with self._attached():
+            self.scores = scores_of(inputs.call(self._model, given), self._target)
+        if self._layer is not None and len(self._chosen) != 1:
+            self._refuse_layer()
+        return self
+
+    @contextlib.contextmanager
+    def _attached(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_torch.global_hooks)
+            stack.enter_context(register_module_forward_pre_hook(self._enter))
+            stack.enter_context(register_module_forward_hook(self._exit, always_call=True))
+            for name, module in self._names.modules() if self._layer is not None else ():
+                if self._layer is not None and self._layer.terms_for(name, module):
+                    # A hook of its own, to come after the user's.
+                    stack.callback(_torch.ModuleHook(module, self._cut_at(name), pre=False).remove)
+            stack.callback(self.mode.lineage.clear)
+            _torch.push_mode_low(self.mode, lowest=False)
+            stack.callback(_torch.remove_mode, self.mode)
+            yield
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if threading.get_ident() == self._thread:
+            name = self._names.of(module, inside=True)
+            self._followed.append(name is not None)
+            if name is not None:
+                self._runs[name] += 1
+                self.mode.owners.append(name)
+                self.mode.coverage.note_owner(name)
+
+    def _exit(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if threading.get_ident() != self._thread or not self._followed or not self._followed.pop():
+            return None
+        name = self.mode.owners.pop()
+        self.mode.coverage.note_owner(self.mode.owners[-1])
+        if self._method.name != "gradcam" or self._layer is not None or not name or not isinstance(output, Tensor):
+            return None
+        with _torch.unseen(grad=True):
+            if output.requires_grad and output.ndim == self.mode.convolved and output.shape[2:].numel() > 1:
+                if _torch.base(output) is not None:  # a view's node would be skipped after a write
+                    output = output.clone()
+                self.spatial = (name, get_gradient_edge(output), self._keeper.keep(output))
+        return output
+
+    def _cut_at(self, name: str) -> Callable[..., Any]:
+        def cut(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+            index = self._runs[name] - 1
+            if threading.get_ident() != self._thread or not (self._layer and self._layer.selects(name, module, index)):
+                return None
+            self._chosen.append((name, index))
+            copies: dict[int, Tensor] = {}
+            holes: dict[int, Hole] = {}
+            with _torch.unseen(grad=True):
+                for tensor in entries.entries({"": output}).values():
+                    if id(tensor) not in copies:
+                        leaf, copies[id(tensor)] = source(tensor)
+                        holes[id(tensor)] = Hole(len(self.layer_leaves))
+                        self.layer_leaves.append(leaf)
+            self.layer_form = entries.replace(output, lambda tensor: holes.get(id(tensor)))
+            return entries.replace(output, lambda tensor: copies.get(id(tensor), tensor))
+
+        return cut
+
+    def _refuse_layer(self) -> None:
+        if not self._chosen:
+            raise GradtapError("The layer did not run as a module. Pass one that is called as module(x).")
+        addresses = [f"{name}#{index}" if self._runs[name] > 1 else name for name, index in self._chosen]
+        raise GradtapError(f"layer must be one call, but it matches {listed(addresses)}. Pass one of those.")
+
+    @property
+    def layer_name(self) -> str | None:
+        return self._chosen[0][0] if self._chosen else self.spatial[0] if self.spatial else None
+
+    @property
+    def uncovered(self) -> list[str]:
+        counts = self.mode.counts
+        found = self.mode.coverage.uncovered
+        return [re.sub("#0$", "", name) if counts[name.rpartition("#")[0]] == 1 else name for name in found]
+
+    def pair_with(self, baseline: "Forward") -> None:
+        """Give each op its counterpart in the baseline's run."""
+        ours, theirs = self.mode, baseline.mode
+        ended = [("nothing more", [], [])]
+        for step, other in zip([*ours.steps, *ended], [*theirs.steps, *ended], strict=False):
+            if step[0] != other[0]:
+                raise GradtapError(f"The inputs ran {step[0]!r} where the baseline ran {other[0]!r}. {_SAME_PATH}")
+            if step != other:
+                shapes = [[tuple(shape) for shape in run[2]] for run in (step, other)]
+                raise GradtapError(
+                    f"{step[0]!r} has other operands or shapes for the inputs ({shapes[0]}) than for the baseline "
+                    f"({shapes[1]}). {_SAME_PATH}"
+                )
+        if len(ours.embeddings) != len(theirs.embeddings):
+            raise GradtapError(f"The inputs and the baseline are not embedded equally often. {_SAME_PATH}")
+        for op, counterpart in zip(ours.ops, theirs.ops, strict=True):
+            op.baseline = counterpart

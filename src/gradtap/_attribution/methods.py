@@ -1,0 +1,113 @@
+"""Each method as a table from a family of ops to its rule."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gradtap._attribution import deeplift
+from gradtap._attribution.families import Family
+from gradtap._attribution.ledger import Ledger
+from gradtap._attribution.lrp import Lrp
+from gradtap._attribution.op import Grads, Op, Rule
+from gradtap._errors import GradtapError, listed
+
+Table = Mapping[Family, Rule | None]  # None where the ordinary backward is the rule; a missing family is uncovered
+
+_LRP = ("lrp", "lrp-epsilon-plus", "lrp-gamma", "attnlrp")
+NAMES = ("gradient", "guided", "gradcam", "deeplift", *_LRP)
+_EPS, _GAMMA = 1e-6, 0.25
+_ORDINARY: Table = dict.fromkeys(("linear", "affine", "batch_norm", "dense", "convolution"))
+_SELECTIONS: Table = dict.fromkeys(("largest", "smallest", "larger", "smaller", "sorted"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    name: str
+    table: Table | None = None  # None for plain autograd
+    conserves: Literal["output", "change"] | None = None  # what the values add up to
+    ledger: Ledger = dataclasses.field(default_factory=Ledger)  # of what biases take
+
+
+def _guided_relu(op: Op, grad: Tensor) -> Grads:
+    return {0: torch.ops.aten.threshold_backward(grad, op.output, 0).clamp_(min=0)}
+
+
+def _guided(op: Op, grad: Tensor) -> Grads:
+    return op.vjp(grad.clamp(min=0))
+
+
+_GUIDED: Table = {
+    **_ORDINARY,
+    **_SELECTIONS,
+    "relu": Rule(_guided_relu, reads_operands=False),
+    "capped_relu": Rule(_guided),
+}
+_DEEPLIFT: Table = {
+    **_ORDINARY,
+    "relu": Rule(deeplift.relu),
+    "capped_relu": Rule(deeplift.rescale),
+    "activation": Rule(deeplift.rescale),
+    "product": Rule(deeplift.product),
+    "quotient": Rule(deeplift.quotient),
+    "bilinear": Rule(deeplift.bilinear),
+    "largest": Rule(deeplift.largest),
+    "smallest": Rule(deeplift.smallest),
+    "larger": Rule(deeplift.larger),
+    "smaller": Rule(deeplift.smaller),
+    "softmax": Rule(deeplift.softmax),
+    "log_softmax": Rule(deeplift.log_softmax),
+    "logsumexp": Rule(deeplift.logsumexp),
+}
+
+
+def _lrp(name: str, eps: float | None, gamma: float | None) -> Method:
+    attention = name == "attnlrp"
+    lrp = Lrp(
+        Ledger(),
+        _EPS if eps is None else eps,
+        _GAMMA if gamma is None else gamma,
+        ("normaliser",) if attention else ("normaliser", "gate"),
+    )
+    weighted = Rule(lrp.favoured if name == "lrp-gamma" or gamma is not None else lrp.epsilon)
+    table: dict[Family, Rule | None] = {
+        **_SELECTIONS,
+        "linear": None,
+        "relu": None,
+        "affine": Rule(lrp.affine),
+        "batch_norm": Rule(lrp.batch_norm),
+        "dense": weighted,
+        "convolution": Rule(lrp.z_plus) if name == "lrp-epsilon-plus" else weighted,
+        "capped_relu": Rule(lrp.identity),
+        "activation": Rule(lrp.identity),
+        "product": Rule(lrp.product),
+        "quotient": Rule(lrp.quotient),
+    }
+    if attention:
+        table["bilinear"] = Rule(lrp.bilinear)
+        table["softmax"] = table["log_softmax"] = table["logsumexp"] = Rule(lrp.taylor)
+    return Method(name, table, "output", lrp.ledger)
+
+
+def _is_finite(number: object) -> bool:
+    return isinstance(number, int | float) and math.isfinite(number)
+
+
+def method_named(name: str, eps: float | None, gamma: float | None) -> Method:
+    if name not in NAMES:
+        raise GradtapError(f"There is no method {name!r}. Pass one of {listed(NAMES, len(NAMES))}.")
+    for option, value, takers in (("eps", eps, _LRP), ("gamma", gamma, ("lrp-gamma", "attnlrp"))):
+        if value is not None and name not in takers:
+            raise GradtapError(f"The method {name!r} has no {option}. Leave it out, or use {listed(takers)}.")
+    if eps is not None and not (_is_finite(eps) and eps > 0):
+        raise GradtapError(f"eps must be a number above 0, not {eps!r}.")
+    if gamma is not None and not (_is_finite(gamma) and gamma >= 0):
+        raise GradtapError(f"gamma must be a number of 0 or more, not {gamma!r}.")
+    if name in _LRP:
+        return _lrp(name, eps, gamma)
+    if name == "deeplift":
+        return Method(name, _DEEPLIFT, "change")
+    return Method(name, _GUIDED if name == "guided" else None)

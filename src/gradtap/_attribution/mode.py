@@ -1,0 +1,177 @@
+"""The mode that gives each op of one forward its rule."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradtap import _torch
+from gradtap._attribution.coverage import Coverage
+from gradtap._attribution.families import CONVOLUTIONS, MOVES, Family, family_of
+from gradtap._attribution.lineage import Lineage
+from gradtap._attribution.methods import Method
+from gradtap._attribution.op import Grads, Op, Rule, widened
+from gradtap._attribution.opened import OPENERS
+from gradtap._attribution.tokens import Tokens
+from gradtap._calls import entries, functions
+from gradtap._calls.entries import Hole
+from gradtap._calls.tracker import muted
+from gradtap._ops.event import flatten
+from gradtap._rewrite.override import Keeper, override
+
+
+def source(value: Tensor) -> tuple[Tensor, Tensor]:
+    """A leaf to take the gradient at, and a copy of it that the model may write to."""
+    leaf = value.detach().clone().requires_grad_()
+    return leaf, leaf.clone()
+
+
+class RuleMode(TorchFunctionMode):
+    """While it is on, a tensor requires a gradient exactly if it depends on the inputs."""
+
+    lowest = True  # hooks go above it, and so enclose its rules
+
+    def __init__(self, method: Method, keeper: Keeper, *, blank_tokens: Callable[[Tensor], Tensor] | None) -> None:
+        super().__init__()
+        self.method, self.keeper = method, keeper
+        self.coverage, self.lineage, self.tokens = Coverage(), Lineage(), Tokens()
+        self.owners = [""]  # the running modules, then the opened functions
+        self.counts: Counter[str] = Counter()
+        self.steps: list[tuple[str, list[int], list[torch.Size]]] = []  # what a baseline's run must share
+        self.ops: list[Op] = []  # those with a rule
+        self.embeddings: list[tuple[Tensor, Tensor]] = []  # each leaf, with the numbers of its tokens
+        self.convolved = 0  # the number of axes of the last convolution's output
+        self._blank_tokens = blank_tokens
+        self._start = _torch.next_sequence_number()
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        spelled = functions.spelling(func)
+        kind = spelled.kind
+        if spelled.attribute and kind not in MOVES:
+            return func(*args, **kwargs)
+        writes = spelled.in_place or bool(kwargs.get("inplace"))
+        tensors = list(flatten(args, kwargs))
+        if writes or kwargs.get("out") is not None:
+            for written in tensors[:1] if writes else flatten((kwargs["out"],), {}):
+                self.keeper.before_write(written)
+        if muted.depth:  # a hook's gates
+            return self._ordinary(func, args, kwargs, None)
+        name = f"{self.owners[-1]}/{kind}"
+        address = f"{name}#{self.counts[name]}"
+        self.counts[name] += 1
+        if not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        if any(map(self._is_foreign, tensors)):
+            args, kwargs = entries.replace((args, kwargs), lambda t: t.detach() if self._is_foreign(t) else t)
+            tensors = list(flatten(args, kwargs))
+        if not any(tensor.requires_grad for tensor in tensors):
+            return self._on_constants(func, kind, args, kwargs)
+        if kind in CONVOLUTIONS:
+            self.convolved = tensors[0].ndim
+        if self.method.table is None:
+            return self._ordinary(func, args, kwargs, None)
+        if self.method.conserves and kind in OPENERS:
+            result = self._opened(kind, name, functions.bind(func, args, kwargs))
+            if result is not NotImplemented:
+                return result
+        return self._on_live(func, kind, address, args, kwargs, writes)
+
+    def _is_foreign(self, tensor: Tensor) -> bool:
+        """Whether it needs a gradient for some other reason, as a parameter outside the model does."""
+        return tensor.requires_grad and (tensor.is_leaf or _torch.sequence_number(tensor.grad_fn) < self._start)
+
+    def _ordinary(self, func: Any, args: Any, kwargs: Any, uncovered: str | None) -> Any:
+        start = _torch.next_sequence_number()
+        with _torch.saving_directly():  # a checkpoint would recompute without the rules
+            result = func(*args, **kwargs)
+        self.coverage.note_op(start, uncovered)
+        return result
+
+    def _on_constants(self, func: Any, kind: str, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if not self.tokens.count:
+            return result
+        numbers = self.tokens.looked_up(kind, args, kwargs)
+        if numbers is None:
+            self.tokens.follow(func, kind, args, kwargs, result)
+            return result
+        if self._blank_tokens is not None:
+            result = result.masked_fill(self._blank_tokens(numbers).unsqueeze(-1), 0)
+        leaf, result = source(result)
+        self.embeddings.append((leaf, numbers))
+        return result
+
+    def _opened(self, kind: str, name: str, named: dict[str, Any]) -> Any:
+        self.owners.append(name if self.counts[name] == 1 else f"{name}#{self.counts[name] - 1}")
+        try:
+            with self:
+                return OPENERS[kind](named)
+        finally:
+            self.owners.pop()
+
+    def _on_live(self, func: Any, kind: str, address: str, args: Any, kwargs: Any, writes: bool) -> Any:
+        tensors: list[Tensor] = []
+
+        def hole(tensor: Tensor) -> Hole:
+            tensors.append(tensor)
+            return Hole(len(tensors) - 1)
+
+        call = entries.replace((args, kwargs), hole)
+        live = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
+        op, operands = Op(func, kind, address, call, live, writes), [tensors[at] for at in live]
+        family = family_of(kind, live, len(tensors), lambda: op.named)
+        if family != "linear" and any(tensor.is_complex() for tensor in tensors):
+            family = "unknown"
+        table = self.method.table or {}
+        origin = self.lineage.origin(op, family, operands) if self.method.conserves else None
+        rule = table.get(family)
+        if rule is None:
+            result = self._ordinary(func, args, kwargs, None if family in table else address)
+        else:
+            result = self._ruled(op, family, rule, tensors, lambda: func(*args, **kwargs))
+        outputs = [tensor for tensor in (tensors[:1] if writes else flatten((result,), {})) if tensor.requires_grad]
+        if origin is not None and outputs:
+            self.steps.append((address, live, [output.shape for output in outputs]))
+            for output in outputs:
+                self.lineage.note(output, origin)
+        return result
+
+    def _ruled(self, op: Op, family: Family, rule: Rule, tensors: list[Tensor], run: Callable[[], Any]) -> Any:
+        op.roles = [self.lineage.of(tensors[at]).role for at in op.live]
+        if rule.reads_operands:
+            op.kept = [self.keeper.keep(tensor) for tensor in tensors]
+        ruled, places = op, {at: at for at in op.live}
+        if self.method.conserves == "output" and (shortcut := self._shortcut(op, family, tensors)) is not None:
+            ruled, rule, earlier = shortcut
+            places, tensors = {ruled.live[0]: len(tensors)}, [*tensors, earlier]
+        if op.writes:
+            self.keeper.before_write(tensors[0])
+        shapes = [tensor.shape for tensor in tensors]
+
+        def backward(grad: Tensor) -> Grads:
+            grads = rule.apply(ruled, widened(grad))
+            return {places[at]: part.sum_to_size(shapes[places[at]]) for at, part in grads.items()}
+
+        result = override(run, tensors, backward, writes=op.writes)
+        output = tensors[0] if op.writes else result[0] if isinstance(result, tuple) else result
+        ruled.kept_output = self.keeper.keep(output)
+        self.ops.append(ruled)
+        return result
+
+    def _shortcut(self, op: Op, family: Family, tensors: list[Tensor]) -> tuple[Op, Rule, Tensor] | None:
+        """LRP's rules don't compose, so ops that together make one layer get one rule, back to that layer's input."""
+        table, operands = self.method.table or {}, [tensors[at] for at in op.live]
+        if family == "batch_norm" and (found := self.lineage.foldable_layer(operands[0])) is not None:
+            layer, earlier = found
+            rule = table["convolution" if layer.kind in CONVOLUTIONS else "dense"]
+            return None if rule is None else (dataclasses.replace(layer, norm=op), rule, earlier)
+        if family in ("product", "quotient") and (sources := self.lineage.common_sources(operands)):
+            earlier, rule = sources[0][0], table["activation"]
+            whole = dataclasses.replace(op, live=[0], kept=[self.keeper.keep(earlier)])
+            return None if rule is None else (whole, rule, earlier)
+        return None

@@ -1,0 +1,100 @@
+"""One call of a torch function as a rule sees it, and the form of a rule."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from gradtap._calls import entries, functions
+from gradtap._calls.entries import Hole
+from gradtap._rewrite.override import Kept
+
+Grads = dict[int, Tensor]
+Role = Literal["normaliser", "gate"]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Rules divide by small numbers, which half precision can't hold."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    """Its tensors go by position, in the order of the arguments."""
+
+    function: Callable[..., Any]
+    kind: str
+    address: str
+    call: tuple[tuple[Any, ...], dict[str, Any]]  # with a hole for each tensor
+    live: list[int]
+    writes: bool
+    kept: list[Kept] = dataclasses.field(default_factory=list)
+    kept_output: Kept | None = None
+    roles: list[Role | None] = dataclasses.field(default_factory=list)  # of the live operands
+    baseline: "Op | None" = None
+    norm: "Op | None" = None  # a batch norm that is folded in; the output is then its output
+
+    @functools.cached_property
+    def named(self) -> dict[str, Any]:
+        return functions.bind(self.function, *self.call)
+
+    def position(self, name: str) -> int | None:
+        value = self.named.get(name)
+        return value.key if isinstance(value, Hole) else None
+
+    def argument(self, name: str) -> Any:
+        position = self.position(name)
+        return self.named.get(name) if position is None else self.tensor(position)
+
+    def tensor(self, position: int) -> Tensor:
+        return widened(self.kept[position].read(self.address))
+
+    @property
+    def input(self) -> Tensor:
+        """The first live operand."""
+        return self.tensor(self.live[0])
+
+    @property
+    def output(self) -> Tensor:
+        assert self.kept_output is not None
+        return widened(self.kept_output.read(self.address))
+
+    def run(self, changes: Mapping[int, Tensor]) -> Tensor:
+        """The output with other tensors at some positions."""
+        tensors = [changes[at] if at in changes else self.tensor(at) for at in range(len(self.kept))]
+        if self.writes:
+            tensors[0] = tensors[0].clone()
+        args, kwargs = entries.fill(self.call, tensors)
+        result = self.function(*args, **kwargs)
+        return tensors[0] if self.writes else result[0] if isinstance(result, tuple) else result
+
+    def linearised(self, changes: Mapping[int, Tensor] | None = None) -> tuple[Tensor, Callable[[Tensor], Grads]]:
+        """As `run`, and the ordinary backward at that point."""
+        changes = dict(changes or {})
+        leaves = {at: (changes[at] if at in changes else self.tensor(at)).detach().requires_grad_() for at in self.live}
+        with torch.enable_grad():
+            output = self.run({**changes, **leaves})
+
+        def backward(grad: Tensor) -> Grads:
+            grads = torch.autograd.grad(output, list(leaves.values()), grad, retain_graph=True, materialize_grads=True)
+            return dict(zip(leaves, grads, strict=True))
+
+        return output.detach(), backward
+
+    def vjp(self, grad: Tensor, changes: Mapping[int, Tensor] | None = None) -> Grads:
+        return self.linearised(changes)[1](grad)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Gives the live operands' multipliers from the output's.
+
+    What flows backward is always a multiplier: times a tensor's value (for DeepLIFT, its change) it is that tensor's
+    relevance. So ordinary autograd is already the right rule for every linear op.
+    """
+
+    apply: Callable[[Op, Tensor], Grads]
+    reads_operands: bool = True

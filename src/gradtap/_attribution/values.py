@@ -1,0 +1,157 @@
+"""Takes the gradient of a finished forward, and turns it into values and their account."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gradtap._attribution.deeplift import difference
+from gradtap._attribution.forward import Forward
+from gradtap._attribution.ledger import Ledger
+from gradtap._attribution.methods import Method
+from gradtap._attribution.op import widened
+from gradtap._attribution.request import Inputs
+from gradtap._attribution.tokens import NO_TOKEN
+from gradtap._errors import GradtapError
+
+Values = list[Tensor | None]
+
+
+def _leaves(run: Forward) -> list[Tensor]:
+    if run.layer_name is not None:
+        return run.layer_leaves
+    return [*run.leaves.values(), *(leaf for leaf, _ in run.mode.embeddings)]
+
+
+def _gradients(run: Forward, ends: Sequence[Any], seed: Tensor) -> Sequence[Tensor | None]:
+    grads: Sequence[Tensor | None] = ()
+    if ends and run.scores.requires_grad:
+        grads = torch.autograd.grad(run.scores, ends, seed.to(run.scores), retain_graph=True, allow_unused=True)
+    if any(grad is not None for grad in grads):
+        return grads
+    if run.layer_name is not None:
+        raise GradtapError(f"The target does not depend on the output of {run.layer_name!r}. Pass another layer.")
+    if not ends:
+        raise GradtapError(
+            "No input is floating, and no integer one reached nn.Embedding or F.embedding. Pass layer= with the "
+            "module that turns them into vectors."
+        )
+    raise GradtapError(
+        "No gradient leads from the target to the inputs. Look for detach, no_grad or argmax on the way."
+    )
+
+
+def _relevances(method: Method, run: Forward, reference: Forward | None, seed: Tensor) -> Values:
+    leaves = _leaves(run)
+    grads = _gradients(run, leaves, seed)
+    amounts = [widened(leaf.detach()) for leaf in leaves]
+    if reference is not None:
+        amounts = [difference(new, old.detach()) for new, old in zip(amounts, _leaves(reference), strict=True)]
+    # A token gets one value, so a bare gradient is taken along its embedding.
+    bare = 0 if method.conserves else len(run.leaves) if run.layer_name is None else len(leaves)
+    return [
+        grad if grad is None or at < bare else grad * amount
+        for at, (grad, amount) in enumerate(zip(grads, amounts, strict=True))
+    ]
+
+
+def _by_input(given: Inputs, run: Forward, relevances: Values) -> tuple[Values, Values]:
+    """The values of each input, and those of embedded tokens that the model added itself."""
+    found: Values = [None] * len(given.tensors)
+    added: Values = []
+    for at, relevance in zip(run.leaves, relevances, strict=False):
+        found[at] = relevance
+    for (_, numbers), relevance in zip(run.mode.embeddings, relevances[len(run.leaves) :], strict=True):
+        if relevance is None:
+            continue
+        each = relevance.sum(-1)
+        added.append(each * (numbers == NO_TOKEN))
+        for at, own in run.numbers.items():
+            places = numbers - own.flatten()[:1].sum().to(numbers.device)
+            inside = (places >= 0) & (places < own.numel())
+            if inside.any():
+                share = each.new_zeros(own.numel()).index_add(0, places[inside], each[inside]).view(own.shape)
+                found[at] = share if (before := found[at]) is None else before + share
+    return found, added
+
+
+def accounted(
+    method: Method, given: Inputs, run: Forward, reference: Forward | None
+) -> tuple[Values, Tensor | None, Tensor | None]:
+    """The values, what was absorbed, and the residual."""
+    scores = widened(run.scores.detach())
+    absorbed, arrived = method.ledger, Ledger()
+
+    def backward(seed: Tensor, sums: Tensor) -> Values:
+        absorbed.open(sums)
+        arrived.open(sums)
+        found = _relevances(method, run, reference, seed)
+        if run.layer_name is None:
+            found, added = _by_input(given, run, found)
+            for part in added:
+                if part is not None:
+                    absorbed.add(part)
+        for part in found if method.conserves else ():
+            if part is not None:
+                arrived.add(part)
+        return found
+
+    found = backward(torch.ones_like(scores), scores)
+    if not method.conserves:
+        return found, None, None
+    total = scores if reference is None else scores - reference.scores
+    taken, residual = absorbed.total, total - absorbed.total - arrived.total
+    slack = torch.finfo(run.scores.dtype).eps ** 0.5 * (total.abs() + taken.abs()).max()
+    misplaced = absorbed.doubtful or arrived.doubtful or residual.sum().abs() <= slack
+    if len(scores) > 1 and residual.abs().max() > slack and misplaced:
+        # The batch axis was guessed wrongly somewhere. One backward a sample needs no guess.
+        for sample, seed in enumerate(torch.eye(len(scores), device=scores.device)):
+            backward(seed, scores[:1])
+            taken[sample], residual[sample] = absorbed.total[0], total[sample] - absorbed.total[0] - arrived.total[0]
+    return found, taken, residual
+
+
+def _stretched(heat: Tensor, like: Tensor) -> Tensor:
+    mode = ("linear", "bilinear", "trilinear")[heat.ndim - 3]
+    return F.interpolate(heat, like.shape[2:], mode=mode).expand_as(like).contiguous()
+
+
+def _lies_over(heat: Tensor, tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and 3 <= heat.ndim == tensor.ndim <= 5 and len(heat) == len(tensor)
+
+
+def grad_cam(given: Inputs, run: Forward) -> Values:
+    """The layer's channels, each weighted by its mean gradient, stretched over the inputs."""
+    end: Any
+    if run.spatial is not None:
+        name, end, kept = run.spatial
+        maps = kept.read(name)
+    elif run.layer_name is None:
+        raise GradtapError("No module gave a convolution's feature maps, so Grad-CAM has no default. Pass layer=.")
+    elif len(run.layer_leaves) == 1:
+        end = maps = run.layer_leaves[0]
+    else:
+        raise GradtapError(f"{run.layer_name!r} returns {len(run.layer_leaves)} tensors. Pass a layer that gives one.")
+    if not any(_lies_over(maps, tensor) for tensor in given.tensors):
+        raise GradtapError(
+            f"Grad-CAM needs maps of shape (samples, channels, *space) with as many axes as a floating input, but "
+            f"{run.layer_name!r} gives {tuple(maps.shape)}. Pass a convolutional layer."
+        )
+    (grad,) = _gradients(run, [end], torch.ones_like(run.scores))
+    assert grad is not None
+    weights = widened(grad).mean(list(range(2, grad.ndim)), keepdim=True)
+    heat = (weights * maps.detach()).sum(1, keepdim=True).relu()
+    return [_stretched(heat, tensor) if _lies_over(heat, tensor) else None for tensor in given.tensors]
+
+
+def over_inputs(given: Inputs, run: Forward, found: Values) -> list[tuple[Tensor, Tensor | None]]:
+    """A layer's values laid over the first input that they fit, for drawing."""
+    value = next(value for value in found if value is not None)
+    for at, tensor in enumerate(given.tensors):
+        if at in run.numbers and value.shape[:-1] == tensor.shape:
+            return [(tensor, value.sum(-1))]
+        if tensor.ndim == 4 and _lies_over(value, tensor):
+            return [(tensor, _stretched(value.sum(1, keepdim=True), tensor))]
+    return []

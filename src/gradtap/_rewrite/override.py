@@ -1,0 +1,94 @@
+"""A gate for rules that replace a torch function's whole backward: one node, and no copies unless something is written.
+
+The pair of gates in `gates` must let the ordinary backward run between them. Where a rule has no use for that, as on
+each op of an attribution, this one saves the work. It needs a mode that sees every write, to tell the `Keeper`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtap import _torch
+from gradtap._errors import GradtapError
+
+Backward = Callable[[Tensor], dict[int, Tensor]]
+
+
+class Kept:
+    """A forward value as it was."""
+
+    __slots__ = ("tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version = tensor, _torch.version(tensor)
+
+    def read(self, address: str) -> Tensor:
+        if _torch.version(self.tensor) != self.version:
+            raise GradtapError(
+                f"A value that the rule for {address!r} needs was overwritten out of sight, as by scripted or "
+                "compiled code. Make that write out of place."
+            )
+        return self.tensor
+
+
+class Keeper:
+    """Keeps forward values, and copies one only when its memory is about to be written."""
+
+    def __init__(self) -> None:
+        self._by_memory: dict[int, list[Kept]] = {}
+
+    def keep(self, tensor: Tensor) -> Kept:
+        kept = Kept(tensor.detach())
+        self._by_memory.setdefault(_torch.memory(tensor), []).append(kept)
+        return kept
+
+    def before_write(self, tensor: Tensor) -> None:
+        copies: dict[Any, Tensor] = {}
+        for kept in self._by_memory.pop(_torch.memory(tensor), ()):
+            old = kept.tensor
+            if _torch.version(old) == kept.version:
+                window = (old.storage_offset(), old.shape, old.stride(), old.dtype)
+                if window not in copies:
+                    copies[window] = old.clone()
+                kept.tensor, kept.version = copies[window], _torch.version(copies[window])
+
+
+class _Override(torch.autograd.Function):
+    gradtap_op = ("hook", "gate")
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Tensor], backward: Backward, writes: bool, *tensors: Tensor) -> Tensor:
+        ctx.rule, ctx.writes, ctx.count = backward, writes, len(tensors)
+        ctx.set_materialize_grads(False)
+        output = run()
+        if writes:
+            ctx.mark_dirty(tensors[0])
+            return tensors[0]
+        return output.detach()  # a view made in here could not be written to later
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads = {}
+        if grad is not None:
+            with _torch.unseen():
+                grads = ctx.rule(grad)
+                if ctx.writes and 0 not in grads:  # for a view, None would also drop the rest of its base's gradient
+                    grads[0] = torch.zeros_like(grad)
+        return None, None, None, *map(grads.get, range(ctx.count))
+
+
+def override(run: Callable[[], Any], tensors: Sequence[Tensor], backward: Backward, *, writes: bool) -> Any:
+    """`run()`, with `backward` as the way from its first output to `tensors`, by position. It may write the first."""
+    results: list[Any] = []
+
+    def first_output() -> Tensor:
+        results.append(run())
+        return results[0][0] if isinstance(results[0], tuple) else results[0]
+
+    output = _Override.apply(first_output, backward, writes, *tensors)
+    (result,) = results
+    if isinstance(result, tuple):
+        return type(result)((output, *result[1:]))
+    return None if result is None else output
