@@ -55,7 +55,8 @@ def test_a_batch_is_its_samples_and_the_model_is_left_alone(method):
         else:
             assert torch.allclose(whole.absorbed[row], alone.absorbed[0])
     assert torch.equal(x, kept)
-    assert not (x.requires_grad or whole.values.requires_grad)
+    assert not x.requires_grad
+    assert not whole.values.requires_grad
     assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in before.parameters()]
     assert [p.grad is None for p in model.parameters()].count(False) == 1
     assert model.head.weight.grad.eq(1).all()

@@ -54,7 +54,7 @@ def attribute(
     selector = None if layer is None else Selector(layer, names)
     if selector is not None and selector.functions:
         raise GradtapError("layer must be a module, by name, address or object, not a torch function.")
-    with torch.inference_mode(False), torch.enable_grad(), _torch.eager, _borrowed(model):
+    with torch.inference_mode(False), torch.enable_grad(), _torch.eager, _borrowed(names):
         given, keeper = Inputs(inputs), Keeper()
         run, reference = Forward(model, names, chosen, keeper, selector, target), None
         with contextlib.ExitStack() as stack:
@@ -93,12 +93,13 @@ def _checked_names(model: nn.Module, method: Method) -> Names:
 
 
 @contextlib.contextmanager
-def _borrowed(model: nn.Module) -> Iterator[None]:
+def _borrowed(names: Names) -> Iterator[None]:
     """Freeze the parameters, so that only what depends on the inputs is in the graph, and keep running statistics."""
-    if any(map(nn.parameter.is_lazy, model.parameters())):
+    parameters = [parameter for _, module in names.aliases for parameter in _torch.own_parameters(module).values()]
+    if any(map(nn.parameter.is_lazy, parameters)):
         raise GradtapError("The model has lazy parameters that are not made yet. Run it once first.")
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter.is_leaf]
-    buffers = [(b, b.clone()) for module in model.modules() if module.training for b in module.buffers(recurse=False)]
+    trained = [parameter for parameter in parameters if parameter.requires_grad and parameter.is_leaf]
+    buffers = [(b, b.clone()) for _, m in names.aliases if m.training for b in m.buffers(recurse=False)]
     try:
         for parameter in trained:
             parameter.requires_grad_(False)
@@ -138,7 +139,7 @@ def _check(result: Attribution, run: Forward, reference: Forward | None, *, excu
             f"{result.method!r} has no rule for {listed(result.uncovered)}, so the plain gradient was used there. "
             + ("For attention use method='attnlrp'." if attention else "Give one with rules={selector: function}.")
         )
-    elif not all(value.isfinite().all() for value in entries.tensors({"": result.values}).values()):
+    elif not all(value.sum(dtype=torch.float32).isfinite() for value in entries.tensors({"": result.values}).values()):
         warn("Some of the values are not finite. gradtap.trace shows where a gradient stops being so.")
     elif result.residual is not None and result.absorbed is not None and not excused:
         scores = run.scores.detach()

@@ -3,10 +3,8 @@
 An operand is live if it depends on the inputs. The family depends on that too: a product with a constant is linear.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal
-
-from gradtap._calls.entries import Hole
 
 Family = Literal[
     "linear",  # with no constant term
@@ -81,12 +79,11 @@ _FIXED: dict[str, Family] = {
 }
 
 
-def family_of(kind: str, live: list[int], count: int, arguments: Callable[[], Mapping[str, Any]]) -> Family:
-    """`live` has positions among the call's `count` tensors. In `arguments()` each tensor is a hole with its own."""
+def family_of(kind: str, live: list[int], count: int, argument: Callable[[str], Any]) -> Family:
+    """`live` has positions among the call's `count` tensors. `argument` gives one by name, or None, and is slow."""
 
     def is_live(name: str) -> bool:
-        value = arguments().get(name)
-        return isinstance(value, Hole) and value.key in live
+        return getattr(argument(name), "requires_grad", False)
 
     alone = len(live) == 1
     if kind in _FIXED:
@@ -97,10 +94,10 @@ def family_of(kind: str, live: list[int], count: int, arguments: Callable[[], Ma
         return "linear" if len(live) == count else "affine"
     if kind == "mul":
         return "linear" if alone else "product"
-    if kind == "div" and arguments().get("rounding_mode") is None:
+    if kind == "div" and argument("rounding_mode") is None:
         return "linear" if not is_live("other") else "activation" if alone else "quotient"
     if kind in MATRIX_PRODUCTS or kind in CONVOLUTIONS:
-        if is_live("bias") or len(live) > 2:
+        if len(live) > 2 or (live[-1] > 0 and is_live("bias")):
             return "unknown"
         if not alone:
             return "bilinear"
@@ -109,16 +106,16 @@ def family_of(kind: str, live: list[int], count: int, arguments: Callable[[], Ma
         return "convolution" if kind in CONVOLUTIONS else "dense"
     if kind in ("addmm", "baddbmm") and alone:
         return "affine"
-    if kind == "batch_norm" and alone and is_live("input") and not arguments()["training"]:
+    if kind == "batch_norm" and live == [0] and not argument("training"):
         return "batch_norm"
     if kind in ("max", "maximum", "min", "minimum"):
         if count == 1:
             return "largest" if kind == "max" else "smallest"
         return "activation" if alone else "larger" if kind.startswith("max") else "smaller"
     if kind in ("hardtanh", "clamp", "clamp_min") and count == 1:
-        named = arguments()
-        if named.get("min_val", named.get("min")) == 0:
-            return "relu" if named.get("max_val", named.get("max")) is None else "capped_relu"
-    if kind == "scatter" and "reduce" not in arguments():
+        low, high = map(argument, ("min_val", "max_val") if kind == "hardtanh" else ("min", "max"))
+        if low == 0:
+            return "relu" if high is None else "capped_relu"
+    if kind == "scatter" and argument("reduce") is None:
         return "affine"
     return "activation" if kind in ACTIVATIONS and alone else "unknown"

@@ -52,7 +52,8 @@ class Forward:
         mode = self.mode = RuleMode(self._method, self._keeper, blank_tokens=is_blank if blank else None)
         given = []
         for at, value in enumerate(values):
-            if inputs.varies[at]:
+            # Plain autograd to a layer needs no graph before it. Rules do, to tell what depends on the inputs.
+            if inputs.varies[at] and (self._layer is None or self._method.table is not None):
                 self.leaves[at], copy = source(value)
             else:
                 copy = value.clone()
@@ -141,7 +142,7 @@ class Forward:
     def pair_with(self, baseline: "Forward") -> None:
         """Give each op its counterpart in the baseline's run."""
         ours, theirs = self.mode, baseline.mode
-        ended = [("nothing more", [], [])]
+        ended: list[Any] = [("nothing more", [], [])]
         for step, other in zip([*ours.steps, *ended], [*theirs.steps, *ended], strict=False):
             if step[0] != other[0]:
                 raise GradtapError(f"The inputs ran {step[0]!r} where the baseline ran {other[0]!r}. {_SAME_PATH}")

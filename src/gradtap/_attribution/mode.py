@@ -1,6 +1,7 @@
 """The mode that gives each op of one forward its rule."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -23,11 +24,18 @@ from gradtap._calls.tracker import muted
 from gradtap._ops.event import flatten
 from gradtap._rewrite.override import Keeper, override
 
+_QUERIES = frozenset({"dim", "size", "numel", "len", "stride", "is_contiguous", "is_floating_point"})
+
 
 def source(value: Tensor) -> tuple[Tensor, Tensor]:
     """A leaf to take the gradient at, and a copy of it that the model may write to."""
     leaf = value.detach().clone().requires_grad_()
     return leaf, leaf.clone()
+
+
+def _with_holes(args: Any, kwargs: Any) -> Any:
+    positions = itertools.count()
+    return entries.replace((args, kwargs), lambda _: Hole(next(positions)))
 
 
 class RuleMode(TorchFunctionMode):
@@ -42,7 +50,7 @@ class RuleMode(TorchFunctionMode):
         self.owners = [""]  # the running modules, then the opened functions
         self.counts: Counter[str] = Counter()
         self.steps: list[tuple[str, list[int], list[torch.Size]]] = []  # what a baseline's run must share
-        self.ops: list[Op] = []  # those with a rule
+        self.ops: list[Op] = []  # those whose rule needs the baseline
         self.embeddings: list[tuple[Tensor, Tensor]] = []  # each leaf, with the numbers of its tokens
         self.convolved = 0  # the number of axes of the last convolution's output
         self._blank_tokens = blank_tokens
@@ -52,10 +60,10 @@ class RuleMode(TorchFunctionMode):
         kwargs = kwargs or {}
         spelled = functions.spelling(func)
         kind = spelled.kind
-        if spelled.attribute and kind not in MOVES:
+        if (spelled.attribute and kind not in MOVES) or kind in _QUERIES:
             return func(*args, **kwargs)
         writes = spelled.in_place or bool(kwargs.get("inplace"))
-        tensors = list(flatten(args, kwargs))
+        tensors = flatten(args, kwargs)
         if writes or kwargs.get("out") is not None:
             for written in tensors[:1] if writes else flatten((kwargs["out"],), {}):
                 self.keeper.before_write(written)
@@ -66,10 +74,10 @@ class RuleMode(TorchFunctionMode):
         self.counts[name] += 1
         if not torch.is_grad_enabled():
             return func(*args, **kwargs)
-        if any(map(self._is_foreign, tensors)):
+        foreign = [self._is_foreign(tensor) for tensor in tensors if tensor.requires_grad]
+        if any(foreign):
             args, kwargs = entries.replace((args, kwargs), lambda t: t.detach() if self._is_foreign(t) else t)
-            tensors = list(flatten(args, kwargs))
-        if not any(tensor.requires_grad for tensor in tensors):
+        if all(foreign):
             return self._on_constants(func, kind, args, kwargs)
         if kind in CONVOLUTIONS:
             self.convolved = tensors[0].ndim
@@ -115,23 +123,22 @@ class RuleMode(TorchFunctionMode):
             self.owners.pop()
 
     def _on_live(self, func: Any, kind: str, address: str, args: Any, kwargs: Any, writes: bool) -> Any:
-        tensors: list[Tensor] = []
+        def argument(name: str) -> Any:
+            return kwargs[name] if name in kwargs else functions.bind(func, args, kwargs).get(name)
 
-        def hole(tensor: Tensor) -> Hole:
-            tensors.append(tensor)
-            return Hole(len(tensors) - 1)
-
-        call = entries.replace((args, kwargs), hole)
+        tensors = flatten(args, kwargs)
         live = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
-        op, operands = Op(func, kind, address, call, live, writes), [tensors[at] for at in live]
-        family = family_of(kind, live, len(tensors), lambda: op.named)
+        family = family_of(kind, live, len(tensors), argument)
         if family != "linear" and any(tensor.is_complex() for tensor in tensors):
             family = "unknown"
         table = self.method.table or {}
-        origin = self.lineage.origin(op, family, operands) if self.method.conserves else None
-        rule = table.get(family)
+        rule, uncovered = table.get(family), None if family in table else address
+        if rule is None and not self.method.conserves:
+            return self._ordinary(func, args, kwargs, uncovered)
+        op = Op(func, kind, address, _with_holes(args, kwargs), live, writes)
+        origin = self.lineage.origin(op, family, [tensors[at] for at in live]) if self.method.conserves else None
         if rule is None:
-            result = self._ordinary(func, args, kwargs, None if family in table else address)
+            result = self._ordinary(func, args, kwargs, uncovered)
         else:
             result = self._ruled(op, family, rule, tensors, lambda: func(*args, **kwargs))
         outputs = [tensor for tensor in (tensors[:1] if writes else flatten((result,), {})) if tensor.requires_grad]
@@ -160,7 +167,8 @@ class RuleMode(TorchFunctionMode):
         result = override(run, tensors, backward, writes=op.writes)
         output = tensors[0] if op.writes else result[0] if isinstance(result, tuple) else result
         ruled.kept_output = self.keeper.keep(output)
-        self.ops.append(ruled)
+        if self.method.conserves == "change":
+            self.ops.append(ruled)
         return result
 
     def _shortcut(self, op: Op, family: Family, tensors: list[Tensor]) -> tuple[Op, Rule, Tensor] | None:

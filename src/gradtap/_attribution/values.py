@@ -25,10 +25,10 @@ def _leaves(run: Forward) -> list[Tensor]:
     return [*run.leaves.values(), *(leaf for leaf, _ in run.mode.embeddings)]
 
 
-def _gradients(run: Forward, ends: Sequence[Any], seed: Tensor) -> Sequence[Tensor | None]:
+def _gradients(run: Forward, ends: Sequence[Any], seed: Tensor, *, again: bool = False) -> Sequence[Tensor | None]:
     grads: Sequence[Tensor | None] = ()
     if ends and run.scores.requires_grad:
-        grads = torch.autograd.grad(run.scores, ends, seed.to(run.scores), retain_graph=True, allow_unused=True)
+        grads = torch.autograd.grad(run.scores, ends, seed.to(run.scores), retain_graph=again, allow_unused=True)
     if any(grad is not None for grad in grads):
         return grads
     if run.layer_name is not None:
@@ -45,7 +45,7 @@ def _gradients(run: Forward, ends: Sequence[Any], seed: Tensor) -> Sequence[Tens
 
 def _relevances(method: Method, run: Forward, reference: Forward | None, seed: Tensor) -> Values:
     leaves = _leaves(run)
-    grads = _gradients(run, leaves, seed)
+    grads = _gradients(run, leaves, seed, again=method.conserves is not None and len(seed) > 1)
     amounts = [widened(leaf.detach()) for leaf in leaves]
     if reference is not None:
         amounts = [difference(new, old.detach()) for new, old in zip(amounts, _leaves(reference), strict=True)]

@@ -4,6 +4,7 @@ The pair of gates in `gates` must let the ordinary backward run between them. Wh
 each op of an attribution, this one saves the work. It needs a mode that sees every write, to tell the `Keeper`.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ Backward = Callable[[Tensor], dict[int, Tensor]]
 class Kept:
     """A forward value as it was."""
 
-    __slots__ = ("tensor", "version")
+    __slots__ = ("__weakref__", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.version = tensor, _torch.version(tensor)
@@ -37,18 +38,17 @@ class Keeper:
     """Keeps forward values, and copies one only when its memory is about to be written."""
 
     def __init__(self) -> None:
-        self._by_memory: dict[int, list[Kept]] = {}
+        self._by_memory: dict[int, list[weakref.ref[Kept]]] = {}
 
     def keep(self, tensor: Tensor) -> Kept:
         kept = Kept(tensor.detach())
-        self._by_memory.setdefault(_torch.memory(tensor), []).append(kept)
+        self._by_memory.setdefault(_torch.memory(tensor), []).append(weakref.ref(kept))
         return kept
 
     def before_write(self, tensor: Tensor) -> None:
         copies: dict[Any, Tensor] = {}
-        for kept in self._by_memory.pop(_torch.memory(tensor), ()):
-            old = kept.tensor
-            if _torch.version(old) == kept.version:
+        for reference in self._by_memory.pop(_torch.memory(tensor), ()):
+            if (kept := reference()) is not None and _torch.version(old := kept.tensor) == kept.version:
                 window = (old.storage_offset(), old.shape, old.stride(), old.dtype)
                 if window not in copies:
                     copies[window] = old.clone()
@@ -76,6 +76,8 @@ class _Override(torch.autograd.Function):
                 grads = ctx.rule(grad)
                 if ctx.writes and 0 not in grads:  # for a view, None would also drop the rest of its base's gradient
                     grads[0] = torch.zeros_like(grad)
+        if not _torch.keeps_graph():
+            ctx.rule = None  # and with it the forward values
         return None, None, None, *map(grads.get, range(ctx.count))
 
 
