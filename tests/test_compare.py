@@ -12,7 +12,7 @@ from gradtap import GradtapError, compare, hook, rules
 def traced(model, dtype=torch.float32, keep="grads"):
     torch.manual_seed(1)
     with gradtap.trace(model, keep=keep) as t:
-        model(torch.randn(16, 8).to(dtype)).float().square().mean().backward()
+        model(torch.randn(16, 8).to(dtype)).float().sin().mean().backward()
     return t
 
 

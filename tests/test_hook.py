@@ -202,11 +202,13 @@ def test_under_checkpointing(where, reentrant, closed):
     x, found = leaf(2, 4), []
     for training in (False, True):
         model.train(training).zero_grad()
-        with hook(model, "step", grad_input=rules.straight_through()):
-            with hook(model, where, grad_output=rules.scale(7)) as handle:
-                loss = model(x).sum()
-                if not closed:
-                    loss.backward()
+        with (
+            hook(model, "step", grad_input=rules.straight_through()),
+            hook(model, where, grad_output=rules.scale(7)) as handle,
+        ):
+            loss = model(x).sum()
+            if not closed:
+                loss.backward()
         if closed:
             loss.backward()
         found.append((model.fc.weight.grad, handle.count))

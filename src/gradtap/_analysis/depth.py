@@ -24,8 +24,8 @@ RANGES = {"float16": (1e-6, 8e3), "bfloat16": (1e-36, 1e36), "float32": (1e-36, 
 
 _WEIGHTED = kinds.MATRIX_PRODUCTS | kinds.CONVOLUTIONS | kinds.NORMALISATIONS | {"linear", "mul"}
 MENDS = {
-    "vanishing": "Use ReLU or GELU, scale the initial weights (Kaiming, Xavier), or add normalisation or skip connections.",
-    "exploding": "Scale the initial weights down, add normalisation, or lower the learning rate; clipping only hides it.",
+    "vanishing": "Use ReLU or GELU, scale the initial weights (Kaiming), or add normalisation or skip connections.",
+    "exploding": "Scale the initial weights down, add normalisation, or lower the learning rate. Clipping hides it.",
     "dead": "Lower the learning rate, check the biases and the scale of the inputs, or use LeakyReLU or GELU.",
 }
 
@@ -160,9 +160,10 @@ class _Depth:
         shared = affected <= {name for i, point in enumerate(points) if i not in set(beyond) for name in point.params}
         gate = alone and worst.op.kind == "mul" and bool(worst.params)
         span = f"from {title(self._where(points[0].op))} back to {title(self._where(points[end].op))}"
+        groups = [[worst]] if alone else [by_kind[name] for name in culprits]
         cause = (
-            f"The gradient's norm goes from {number(points[0].before)} to {number(points[end].before)} {span}, a gain of "
-            f"{number(gain)}. {' '.join(self._account(by_kind[name] if not alone else [worst]) for name in culprits[: 1 if alone else 3])}"
+            f"The gradient's norm goes from {number(points[0].before)} to {number(points[end].before)} {span}, a gain "
+            f"of {number(gain)}. {' '.join(map(self._account, groups))}"
         )
         severity: Severity = "note" if sign < 0 and (shared or gate) else "warning"
         cause += " The same parameters get a gradient from later time steps." if severity == "note" and shared else ""
@@ -220,7 +221,10 @@ class _Depth:
         if not dead:
             return []
         op, facts = dead[-1].op, dead[-1].op.facts  # the earliest in the forward: it starves the later ones
-        cause = f"{share(facts['dead'], facts['units'], 'units')} of this {op.name} fired for none of {facts['samples']:,.0f} inputs, so they pass no gradient."
+        cause = (
+            f"{share(facts['dead'], facts['units'], 'units')} of this {op.name} fired for none of "
+            f"{facts['samples']:,.0f} inputs, so they pass no gradient."
+        )
         others = [title(self._where(point.op)) for point in dead[-2::-1]]
         cause += f" The same holds in {listed(others, 4, quote=False)}." * bool(others)
         on_trunk = any(point.after < 0.01 * point.before for point in dead)
@@ -249,8 +253,9 @@ class _Depth:
         if not (shut and still):
             return []
         cause = (
-            f"{shut[0].name} multiplies by zeros{f', as do {len(shut) - 1} more ops' * (len(shut) > 1)}, so what comes before it "
-            "gets a zero gradient in this step. That is how a zero-initialised gate or layer starts: it opens as it learns."
+            f"{shut[0].name} multiplies by zeros{f', as do {len(shut) - 1} more ops' * (len(shut) > 1)}, so what "
+            "comes before it gets a zero gradient in this step. That is how a zero-initialised gate or layer starts: "
+            "it opens as it learns."
         )
         affects = f"{count(len(still), 'parameter')}: {listed(still, 4, quote=False)}."
         return [FindingRecord("dead", "note", self._where(shut[0]), shut[0].site, cause, affects)]

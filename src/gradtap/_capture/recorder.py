@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradtap import _torch
 from gradtap._calls.names import Model, Names
 from gradtap._calls.selectors import Selector, Where
+from gradtap._calls.stepping import listening
 from gradtap._capture.backward import Backward
 from gradtap._capture.calls import Calls
 from gradtap._capture.graph import Scope
@@ -54,8 +54,7 @@ class Recorder:
         self._settings = contextlib.ExitStack()
         self._settings.enter_context(_torch.eager)
         self._settings.enter_context(_torch.global_hooks)
-        self._settings.enter_context(register_optimizer_step_pre_hook(self._diagnosis.before_step))
-        self._settings.enter_context(register_optimizer_step_post_hook(self._diagnosis.after_step))
+        self._settings.enter_context(listening(self._diagnosis))
         self.modules = Modules(self.state, self.calls, self.ops)
         _torch.push_mode_low(self.ops, lowest=True)
         OPEN.append(self)

@@ -80,7 +80,7 @@ class State:
         """Where the running code belongs; None if it is not followed, as in another thread or a tensor's hook."""
         if not self.active or muted.depth:
             return None
-        if torch.jit.is_tracing():  # it would record gradtap's own ops
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]  # it would record gradtap's own ops
             return None
         if _torch.in_transform():
             self.note("Code under a torch.func transform (grad, vmap, jacrev, ...) was not traced.")

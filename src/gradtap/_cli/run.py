@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gradtap._calls.stepping import listening
 from gradtap._cli.report import print_step
 from gradtap._cli.script import Script
 from gradtap._cli.steps import StepTracer
@@ -36,7 +37,9 @@ class TraceJob:
         if self.save is not None:
             self.save = self.save.absolute()  # the script may change directory
         tracer = StepTracer(self.step, self._step_ended)
-        status = script.run()
+        with listening(tracer):
+            tracer.open()
+            status = script.run()
         died = status not in (0, None)
         last = tracer.finish()
         if last is not None and self.reported and died:

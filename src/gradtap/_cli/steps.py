@@ -9,15 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradtap import _torch
+from gradtap._calls.stepping import StepListener
 from gradtap._capture.observer import Observer
 from gradtap._ops.event import OpEvent
 from gradtap._trace import Trace, trace
 
 
-class StepTracer(Observer):
+class StepTracer(Observer, StepListener):
     def __init__(self, wanted: int, report: Callable[[Trace], None]) -> None:
         self.step = 0
         self.wanted = wanted
@@ -28,11 +28,8 @@ class StepTracer(Observer):
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepping: list[Optimizer] = []  # a subclass's or wrapper's `step` may call another
         self._steps_in_backward = False
-        register_optimizer_step_pre_hook(self._before_step)
-        register_optimizer_step_post_hook(self._after_step)
-        self._open()
 
-    def _open(self) -> None:
+    def open(self) -> None:
         self._events = self._passes = 0
         self._patience: int | None = None
         self.trace = trace(keep="stats")
@@ -54,10 +51,10 @@ class StepTracer(Observer):
         elif event.kind == _torch.SCALER_UPDATE and self.trace is not None and len(self.trace.passes) > self._passes:
             self._end_step()
 
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._stepping.append(optimizer)
 
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
         while self._stepping and self._stepping.pop() is not optimizer:
             pass
         if _torch.graph_task() != -1:  # it steps inside the backward, whose end is then the step's
@@ -91,7 +88,7 @@ class StepTracer(Observer):
         blind = traced is not None and (not stepped or traced._record.passes[-1].loss_scale != 1)
         self.finish()
         if self.step == self.wanted or (self.step < self.wanted and blind):
-            self._open()
+            self.open()
 
     def finish(self) -> Trace | None:
         """The step that was being traced when the script ended."""

@@ -5,6 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from gradtap import _torch
+from gradtap._calls.stepping import StepListener
 from gradtap._capture.observer import Observer
 from gradtap._capture.state import State
 from gradtap._diagnose import nonfinite
@@ -17,7 +18,7 @@ from gradtap._diagnose.verify import Verifier
 from gradtap._records import FindingRecord
 
 
-class Diagnosis:
+class Diagnosis(StepListener):
     def __init__(self, state: State, *, verify: bool) -> None:
         self._state = state
         self._births = Births(state)
@@ -28,11 +29,11 @@ class Diagnosis:
         self.observers: list[Observer] = [self._births, self._lineages, self._memories, self._stale]
         self.observers += [self._verifier] if self._verifier else []
 
-    def before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         """An optimizer's own ops are many and tell nothing, so they are not followed one by one."""
         self._state.in_optimizer = True
 
-    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
         state = self._state
         state.in_optimizer = False
         scope = state.scope()

@@ -112,6 +112,8 @@ class Lineages(Observer):
         outside = [t for t in targets if not t.requires_grad or (not event.grad_mode and not _among(t, inputs))]
         if event.op is not None:
             outside = [tensor for tensor in outside if not _among(tensor, inputs)]
+        elif kind in ("tensor", "new_tensor", "asarray"):  # with requires_grad=True the copy is a new leaf
+            outside = [tensor for tensor in targets if not _among(tensor, inputs)]
         if not outside and kind not in _ESCAPES:
             return
         lineage = self._lineage(scope, event, inputs, taken, outside)

@@ -245,7 +245,9 @@ class Lost:
                 else "They ran here, but the loss doesn't use the result."
             )
             mend = "If that is meant, remove them or freeze them with requires_grad_(False)."
-            finding = FindingRecord("unused", "note", group[0], op and op.site, cause, _parameters(group), mend)
+            finding = FindingRecord(
+                "unused", "note", group[0], op.site if op else None, cause, _parameters(group), mend
+            )
             if any(id(self._params[name]) in state.reduced_by_ddp for name in group):
                 finding.severity = "warning"
                 finding.cause += " DistributedDataParallel waits for their gradients, and will raise in the next step."

@@ -118,10 +118,10 @@ class Memories(Observer):
         if event.op is not None:
             self._note_uses(scope, event.op, event)
         elif event.kind in ("numpy", "__array__"):
-            memory = self.known(event.inputs[0])
-            if memory is not None and memory.in_use:
+            shown = self.known(event.inputs[0])
+            if shown is not None and shown.in_use:
                 frame = next((frame for frame in _torch.frames(sys._getframe()) if not source.is_hidden(frame)), None)
-                self._expose(memory, event.inputs[0], self._state.locate(scope), frame and frame.f_code)
+                self._expose(shown, event.inputs[0], self._state.locate(scope), frame and frame.f_code)
 
     def note_write(self, tensor: Tensor, how: str, site: Site | None, *, changed: bool = True) -> None:
         place = region(tensor) if changed else ((0,), (1,), 0)

@@ -191,7 +191,8 @@ class _Pass:
                 "Mask with a large finite value, or after this op.",
             )
             if birth.kind in hazards.SOFTMAXES:
-                detail = f"{count(int(birth.facts.get('rows', 1)), 'row')} had every entry masked with -inf, so its softmax is 0/0."
+                rows = count(int(birth.facts.get("rows", 1)), "row")
+                detail = f"{rows} had every entry masked with -inf, so its softmax is 0/0."
                 finding.mend = (
                     "Leave one entry of each row unmasked, or mask with torch.finfo(dtype).min instead of -inf."
                 )
@@ -204,7 +205,8 @@ class _Pass:
         elif birth.nans and birth.kind in hazards.OTHER_CAUSES:
             detail, finding.mend = hazards.OTHER_CAUSES[birth.kind]
         elif birth.infs:
-            detail = f"It overflowed: its operands reach {number(birth.facts['largest'])}, and {birth.dtype} ends at {_largest(birth.dtype)}."
+            reach = number(birth.facts["largest"])
+            detail = f"It overflowed: its operands reach {reach}, and {birth.dtype} ends at {_largest(birth.dtype)}."
             finding.mend = (
                 _LOW_PRECISION if birth.dtype == "float16" else "Scale its operands down, or work with logarithms."
             )

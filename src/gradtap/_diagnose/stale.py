@@ -80,13 +80,13 @@ class Stale(Observer):
     def after(self, scope: Scope, event: OpEvent) -> None:
         """A custom backward is reading tensors: those kept on `ctx`, or a recomputation's parameters, have no check."""
         node = scope.function
-        application = node and node.scope.applications.get(node.time)
+        application = None if node is None else node.scope.applications.get(node.time)
         if node is None or application is None or not event.outputs:
             return
         for tensor in event.inputs:
             kept = any(tensor is other for other in self._stashed.get(node, ()))
             memory = self._memories.known(tensor) if kept or isinstance(tensor, nn.Parameter) else None
-            for write in memory.writes_after(application.clock) if memory is not None else ():
+            for write in memory.writes_after(application.clock) if memory is not None else []:
                 # The Function's own forward may have built the tensor in place.
                 if not write.own and overlap(write, tensor):
                     self._suspect(
@@ -206,9 +206,10 @@ class Stale(Observer):
         op = self._op(user)
         name = maker.site and re.match(r"([\w.]+)(, ?[\w.]+)* ?[-+*/]?= ", maker.site.source)
         carrier = f"the result of {maker.name}" + (f" (`{name[1]}`)" if name and not name[2] else "")
-        cause = f"{op.name} uses {carrier}, whose graph an earlier backward has freed. That tensor carries the old graph over."
+        cause = f"{op.name} uses {carrier}, whose graph an earlier backward has freed."
+        cause += " That tensor carries the old graph over."
         cause += "" if earlier else " That backward ran before the trace opened."
-        mend = "Detach it between steps (h = h.detach()), or compute it again; else pass retain_graph=True to the earlier call."
+        mend = "Detach it between steps (h = h.detach()), or compute it again; else pass retain_graph=True earlier."
         where = "loss" if op.call is None else self._record.addresses()[op.call]
         related.append(("this backward is at", here))
         return FindingRecord(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -197,7 +198,7 @@ class _Check:
     def _disagreement(self, place: int, direction: Tensor, terms: Tensor) -> Tensor | None:
         """The outputs' measured slopes along `direction`, if they contradict the backward."""
         steps, tolerance = _STEPS[self._dtype]
-        measured = []
+        measured: list[tuple[float, float, Tensor]] = []
         for step in steps:
             ahead, behind = (self._values({place: self._args[place] + sign * step * direction}) for sign in (1, -1))
             slopes = (ahead - behind) / (2 * step)
@@ -218,7 +219,7 @@ class _Check:
                 if abs(derivative - terms.sum().item()) <= allowed:
                     return None
             measured.append((derivative, size, slopes))
-        for (first, size, slopes), (second, _, _) in zip(measured, measured[1:], strict=False):
+        for (first, size, slopes), (second, _, _) in itertools.pairwise(measured):
             if abs(first - second) <= tolerance * size:
                 return slopes
         raise _Unsure("its forward is too rough or too noisy at these inputs for finite differences")

@@ -26,7 +26,8 @@ def write_comparison(lines: Lines, difference: Difference) -> None:
     for pair in shown:
         mark = ("> ", "bold red") if pair is pairs[first] and difference.first is not None else "  "
         lines.add(mark, fit(title(pair.address), width, keep_end=True) + " ", *_cells(pair, difference.tolerance))
-    legend = f"In backward order. The last three columns are relative differences; = is under {number(difference.tolerance)}."
+    tolerance = number(difference.tolerance)
+    legend = f"In backward order. The last three columns are relative differences; = is under {tolerance}."
     lines.wrap(
         (legend + f" {count(len(pairs) - len(shown), 'more row')} not shown." * (len(shown) < len(pairs)), "dim")
     )

@@ -1,0 +1,13 @@
+"""The adapter: every private PyTorch name that gradtap uses, and every difference between versions.
+
+tests/test_contract.py checks each behaviour that is relied on here.
+"""
+
+from gradtap._torch.compiler import *
+from gradtap._torch.internals import *
+from gradtap._torch.modes import *
+from gradtap._torch.modules import *
+from gradtap._torch.nodes import *
+from gradtap._torch.optimizers import *
+from gradtap._torch.stack import *
+from gradtap._torch.tensors import *

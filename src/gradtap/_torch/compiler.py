@@ -1,0 +1,73 @@
+"""The settings of `torch.compile` that gradtap needs."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+
+class Shared:
+    """A global setting that holds while anyone needs it, in whichever order they let go."""
+
+    def __init__(self, setting: Callable[[], Iterator[None]]) -> None:
+        self._setting = contextlib.contextmanager(setting)
+        self._lock = threading.Lock()
+        self._holders = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._held = self._setting()
+                self._held.__enter__()
+            self._holders += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._held.__exit__(None, None, None)
+
+
+@Shared
+def eager() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@Shared
+def global_hooks() -> Iterator[None]:
+    """Silences a warning that global hooks also fire for a compiled module's wrapper, which gradtap allows for."""
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    added = warnings.filters[0]
+    yield
+    if added in warnings.filters:
+        warnings.filters.remove(added)  # type: ignore[attr-defined]
+
+
+@Shared
+def hook_guards() -> Iterator[None]:
+    """By default compiled code doesn't check modules' hooks, so blocks that share it would share their hooks too."""
+    from torch._dynamo import config
+
+    before, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+    yield
+    config.skip_nnmodule_hook_guards = before
+
+
+def forget_compiled() -> None:
+    """Code that was compiled before a hook was added would ignore it."""
+    from torch._dynamo import convert_frame
+
+    if convert_frame.input_codes.seen:
+        torch.compiler.reset()
+
+
+def never_compile_alone(*functions: Callable[..., Any]) -> None:
+    """Dynamo may inline these into a caller; where they are called from eager code they and their callees run as is."""
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+    for function in functions:
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))

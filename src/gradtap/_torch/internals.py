@@ -1,0 +1,72 @@
+"""Private PyTorch names, each looked up once, and the guard for gradtap's own tensor code."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradtap._errors import GradtapError
+
+GradFn = Any  # autograd nodes have no common class
+
+PRIVATE_NAMES: list[str] = []
+
+
+def private(path: str) -> Any:
+    """The object at `torch.<path>`, or a stand-in that says what is missing when it is called."""
+    PRIVATE_NAMES.append(path)
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+
+        def missing(*args: object, **kwargs: object) -> Any:
+            raise GradtapError(
+                f"gradtap needs torch.{path}, which PyTorch {torch.__version__} does not have. "
+                "Upgrade gradtap, or use a PyTorch version that its README names."
+            )
+
+        return missing
+
+
+next_sequence_number: Callable[[], int] = private("_C._autograd._get_sequence_nr")
+graph_task: Callable[[], int] = private("_C._current_graph_task_id")  # -1 outside a backward
+in_transform: Callable[[], bool] = private("_C._are_functorch_transforms_active")
+any_autocast: Callable[[], bool] = private("_C._is_any_autocast_enabled")
+_no_torch_function = private("_C.DisableTorchFunction")
+_no_autocast = private("_C._DisableAutocast")
+_set_grad_enabled = private("_C._set_grad_enabled")
+_dispatch_modes = private("_C._len_torch_dispatch_stack")
+_no_dispatch_modes = private("utils._python_dispatch._disable_current_modes")
+keeps_graph: Callable[[], bool] = private("_C._autograd._get_current_graph_task_keep_graph")
+after_backward: Callable[[Callable[[], None]], None] = private("autograd.Variable._execution_engine.queue_callback")
+uncompiled: Callable[..., Any] = private("_disable_dynamo")
+
+TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
+
+
+class unseen:
+    """Runs gradtap's own tensor code out of sight of every mode, autocast and (unless `grad`) autograd."""
+
+    __slots__ = ("_grad", "_guards", "_was_grad")
+
+    def __init__(self, *, grad: bool = False) -> None:
+        self._grad = grad
+
+    def __enter__(self) -> None:
+        self._guards = [_no_torch_function()]
+        if any_autocast():
+            self._guards.append(_no_autocast())
+        if _dispatch_modes():  # selective checkpointing counts the ops that its mode sees
+            self._guards.append(_no_dispatch_modes())
+        for guard in self._guards:
+            guard.__enter__()
+        self._was_grad = torch.is_grad_enabled()
+        if not self._grad:
+            _set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        _set_grad_enabled(self._was_grad)
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)

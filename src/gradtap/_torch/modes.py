@@ -1,0 +1,42 @@
+"""The stack of torch function modes."""
+
+from torch.overrides import TorchFunctionMode
+
+from gradtap._torch.internals import private
+
+_pop_mode = private("_C._pop_torch_function_stack")
+_mode_at = private("_C._get_function_stack_at")
+_push_mode = private("_C._push_on_torch_function_stack")
+_function_modes = private("_C._len_torch_function_stack")
+
+
+def push_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
+    """Put `mode` on this thread's stack, under `depth` others."""
+    above = [_pop_mode() for _ in range(min(depth, _function_modes()))]
+    for other in (mode, *reversed(above)):
+        _push_mode(other)
+
+
+def push_mode_low(mode: TorchFunctionMode, *, lowest: bool) -> None:
+    """Put `mode` under users' modes, whose `with` blocks then still pop their own.
+
+    A default device's mode insists on the bottom. Traces come next, so that they see what hooks do.
+    """
+    stack = [_mode_at(index) for index in range(_function_modes())]
+    under = [m for m in stack if type(m).__name__ == "DeviceContext" or (not lowest and getattr(m, "lowest", False))]
+    push_mode(mode, len(stack) - len(under))
+
+
+def remove_mode(mode: TorchFunctionMode) -> int | None:
+    """Take `mode` from wherever it is on this thread's stack, and say under how many others it lay."""
+    above: list[TorchFunctionMode] = []
+    depth = None
+    while _function_modes():
+        top = _pop_mode()
+        if top is mode:
+            depth = len(above)
+            break
+        above.append(top)
+    for other in reversed(above):
+        _push_mode(other)
+    return depth

@@ -1,0 +1,105 @@
+"""A module's own tables, its wrappers and its hooks."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def children(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, this lists a shared module under each of its names."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def own_parameters(module: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in module._parameters.items() if parameter is not None}
+
+
+def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own dicts of parameters and of buffers."""
+    return module._parameters, module._buffers
+
+
+def wrapped(module: nn.Module) -> nn.Module | None:
+    """The module inside a DDP, compile, checkpoint or FSDP wrapper."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return module.module
+    return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+
+
+class ModuleHook:
+    """A forward hook or pre-hook, given keyword arguments, that copies and pickles of the module don't get.
+
+    The module's dicts of hooks must stay the same objects, since users' handles point to them. So each is told,
+    by an attribute that `copy` and `pickle` look up on the instance, to leave this hook's key out.
+    """
+
+    def __init__(self, module: nn.Module, hook: Callable[..., Any], *, pre: bool, first: bool = False) -> None:
+        self._tables: list[Any]
+        if pre:
+            self._handle = module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True)
+            self._tables = [module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs]
+        else:
+            self._handle = module.register_forward_hook(hook, prepend=first, with_kwargs=True, always_call=True)
+            self._tables = [module._forward_hooks, module._forward_hooks_with_kwargs]
+            self._tables.append(module._forward_hooks_always_called)
+        for table in self._tables:
+            vars(table).setdefault("__reduce_ex__", _ReduceWithout(table)).keys.add(self._handle.id)
+
+    def suspend(self) -> Callable[[], None]:
+        """Take the hook away until the returned function is called."""
+        table, key = self._tables[0], self._handle.id
+        if key not in table:
+            return lambda: None
+        hook, first = table[key], next(iter(table)) == key
+        del table[key]
+
+        def resume() -> None:
+            if self._tables:
+                table[key] = hook
+                table.move_to_end(key, last=not first)
+
+        return resume
+
+    def keep_last(self) -> None:
+        """Move behind hooks that were added since. It takes effect from the next time the hooks are read."""
+        if self._handle.id in self._tables[0]:
+            self._tables[0].move_to_end(self._handle.id)
+
+    def remove(self) -> None:
+        self._handle.remove()
+        for table in self._tables:
+            reducer = vars(table)["__reduce_ex__"]
+            reducer.keys.discard(self._handle.id)
+            if not reducer.keys:
+                del table.__reduce_ex__
+        self._tables = []
+
+
+class _ReduceWithout:
+    def __init__(self, table: "OrderedDict[int, Any]") -> None:
+        self._table = weakref.ref(table)
+        self.keys: set[int] = set()
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        kept = [item for item in (self._table() or {}).items() if item[0] not in self.keys]
+        return OrderedDict, (), None, None, iter(kept)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def has_fast_path(module: nn.Module) -> bool:
+    """In eval, with no graph to build, these run a fused kernel, unless a mode or a hook is present."""
+    return not module.training and isinstance(
+        module, nn.TransformerEncoder | nn.TransformerEncoderLayer | nn.MultiheadAttention
+    )

@@ -1,0 +1,56 @@
+"""The nodes of the autograd graph."""
+
+import functools
+import re
+from typing import Any
+
+from torch import Tensor
+
+from gradtap._torch.internals import GradFn, private
+
+_PythonNode = private("autograd.function.BackwardCFunction")
+_AccumulateGrad = private("_C._functions.AccumulateGrad")
+
+
+def sequence_number(node: GradFn) -> int:
+    return node._sequence_nr()
+
+
+def leaf_of(node: GradFn) -> Tensor | None:
+    return node.variable if type(node) is _AccumulateGrad else None
+
+
+def function_of(node: GradFn) -> Any:
+    """The custom `autograd.Function` behind a node, or None for a built-in one."""
+    return node._forward_cls if isinstance(node, _PythonNode) else None
+
+
+def saved_tensors(node: GradFn) -> list[Tensor]:
+    """What a node saved, read with no version check and no unpacking hook."""
+    found = []
+    for name in _saved_names(node.__class__):
+        try:
+            raw = getattr(node, name)
+        except RuntimeError:  # freed already
+            continue
+        found += [item.data for item in (raw if isinstance(raw, tuple) else [raw]) if item is not None]
+    return [item for item in found if isinstance(item, Tensor)]
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def name_of(node: GradFn) -> str:
+    """A node's name, nearer to what users write: `MulBackward0` gives `mul`."""
+    name = re.sub(r"Backward\d*$", "", re.sub(r"^.*::", "", node.name()))
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def is_cast(node: GradFn) -> bool:
+    return node.name() == "ToCopyBackward0"
+
+
+def is_checkpoint(function: Any) -> bool:
+    return function.__name__ == "CheckpointFunction"

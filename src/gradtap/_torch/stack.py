@@ -1,0 +1,192 @@
+"""What the Python stack tells: custom Functions, checkpoints and the running backward."""
+
+import contextlib
+import inspect
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager as ContextManager
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtap._torch.internals import TORCH_DIRECTORY, GradFn, next_sequence_number, private
+from gradtap._torch.nodes import function_of, sequence_number
+
+_SCALER_FILES = ("grad_scaler.py", "sharded_grad_scaler.py")
+_DYNAMO_FILE = os.path.join(TORCH_DIRECTORY, "_dynamo", "eval_frame.py")
+_CHECKPOINT_FILE = os.path.join(TORCH_DIRECTORY, "utils", "checkpoint.py")
+_saved_tensor_hooks = private("_C._autograd._top_saved_tensors_default_hooks")
+_forward_ad_enabled = private("_C._is_fwd_grad_enabled")
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def in_function_forward() -> bool:
+    """`Function.apply` turns off forward-mode AD along with grad mode, which `no_grad` does not."""
+    return not _forward_ad_enabled() and not torch.is_inference_mode_enabled()
+
+
+class _Forwards:
+    """The code of every custom Function's forward. From PyTorch 2.14 `apply` is not Python, and has no frame."""
+
+    def __init__(self) -> None:
+        self.classes: dict[CodeType, list[weakref.ref[Any]]] = {}
+        self._known = 0
+
+    def refresh(self, *, force: bool) -> None:
+        found = torch.autograd.Function.__subclasses__()
+        signature = hash(tuple(map(id, found[-4:]))) + len(found)
+        if force or signature != self._known:
+            self._known, self.classes = signature, {}
+            for function in found:
+                found += function.__subclasses__()
+                if code := getattr(inspect.unwrap(function.forward), "__code__", None):
+                    self.classes.setdefault(code, []).append(weakref.ref(function))
+
+
+_forwards = _Forwards()
+
+
+def applying(start: FrameType) -> list[tuple[int, FrameType]]:
+    """For each custom Function's forward under way, innermost first: its node's sequence number, and its frame."""
+    for force in (False, True):
+        _forwards.refresh(force=force)
+        found = [frame for frame in frames(start) if frame.f_code in _forwards.classes]
+        if found:
+            break
+    # With `setup_context` the forward is not given the node; it is then the newest one.
+    nodes = [_context(frame) for frame in found]
+    times = [next_sequence_number() - 1 if node is None else sequence_number(node) for node in nodes]
+    return list(zip(times, found, strict=True))
+
+
+def _arguments(frame: FrameType) -> tuple[Any, ...]:
+    code, names = frame.f_code, frame.f_locals
+    named = tuple(names.get(name) for name in code.co_varnames[: code.co_argcount])
+    rest = (
+        names.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        if code.co_flags & inspect.CO_VARARGS
+        else ()
+    )
+    return (*named, *(rest if isinstance(rest, tuple) else ()))
+
+
+def _context(forward: FrameType) -> GradFn:
+    return next((first for first in _arguments(forward)[:1] if function_of(first)), None)
+
+
+def wrap_recomputations(start: FrameType, mark: object, around: Callable[[], ContextManager[Any]]) -> bool:
+    """Have each checkpoint and custom Function under way run its recomputation inside `around()`.
+
+    Each is wrapped once for a `mark`. The answer is false if a Function's node was out of reach.
+    """
+    complete = True
+    forwards = [frame for _, frame in applying(start)] if in_function_forward() else []
+    for frame in frames(start):
+        code = frame.f_code
+        if frame in forwards:
+            if (context := _context(frame)) is not None:
+                wrap_backward(context, mark, around)
+            elif not hasattr(applied(frame)[0], "gradtap_op"):
+                complete = False
+        elif code.co_filename == _CHECKPOINT_FILE and code.co_name in ("checkpoint", "_checkpoint_impl"):
+            generator = frame.f_locals.get("gen")
+            checkpoint = generator and generator.gi_frame and generator.gi_frame.f_locals.get("new_frame")
+            if checkpoint:
+                _wrap(checkpoint, "recompute_fn", checkpoint.recompute_fn, mark, around)
+        elif is_engine_frame(frame):
+            break
+    return complete
+
+
+def wrap_backward(node: GradFn, mark: object, around: Callable[[], ContextManager[Any]]) -> None:
+    """The engine looks `apply` up on a custom Function's node, so one node's backward can be wrapped."""
+    reference, apply = weakref.ref(node), type(node).apply
+    _wrap(node, "apply", vars(node).get("apply") or (lambda *grads: apply(reference(), *grads)), mark, around)
+
+
+def _wrap(owner: Any, name: str, inner: Any, mark: object, around: Callable[[], ContextManager[Any]]) -> None:
+    marks = vars(owner).setdefault("_gradtap_marks", [])
+    if mark not in marks:
+        marks.append(mark)
+
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            with around():
+                return inner(*args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+
+def saves_through_hooks() -> bool:
+    """Tensors that are saved through hooks, as under non-reentrant checkpointing, get no version check."""
+    return _saved_tensor_hooks(True) is not None
+
+
+def may_be_recomputed() -> bool:
+    return in_function_forward() or saves_through_hooks()
+
+
+def saving_directly() -> ContextManager[Any]:
+    """Keeps what gradtap saves for backward out of a checkpoint's count of saved tensors."""
+    if _saved_tensor_hooks(True) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def running_roots() -> tuple[Any, ...]:
+    """The tensors that the outermost running backward started from. On a GPU another thread has them."""
+    for start in (sys._getframe(), *sys._current_frames().values()):
+        found = [frame for frame in frames(start) if frame.f_code.co_name == "_engine_run_backward"]
+        if found:
+            return tuple(found[-1].f_locals["t_outputs"])
+    return ()
+
+
+def applied(frame: FrameType) -> tuple[Any, tuple[Any, ...]]:
+    """The Function of a frame from `applying`, and its arguments as they are now."""
+    arguments = _arguments(frame)
+    if arguments and (function := function_of(arguments[0])):
+        return function, arguments[1:]
+
+    def has_its_closure(function: Any) -> bool:  # classes from one factory share their code
+        cells = zip(frame.f_code.co_freevars, inspect.unwrap(function.forward).__closure__ or (), strict=True)
+        return all(frame.f_locals.get(name) is cell.cell_contents for name, cell in cells)
+
+    functions = [function for reference in _forwards.classes[frame.f_code] if (function := reference())]
+    return next(filter(has_its_closure, reversed(functions)), functions[-1]), arguments
+
+
+def hook_kwargs(frame: FrameType) -> dict[str, Any]:
+    """The keyword arguments of the call that runs a global pre-hook, which is not given them."""
+    return frame.f_locals.get("kwargs") or {}
+
+
+def is_unwinding(frame: FrameType) -> bool:
+    """Whether `frame` runs a forward hook because the forward raised."""
+    return frame.f_code.co_name == "_call_impl"
+
+
+def in_recomputation(start: FrameType) -> bool:
+    """Whether non-reentrant checkpointing is running a forward again."""
+    return any(f.f_code.co_name == "recompute_fn" and f.f_code.co_filename == _CHECKPOINT_FILE for f in frames(start))
+
+
+def is_engine_frame(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def is_compiled_frame(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == _DYNAMO_FILE
+
+
+def is_scaler_frame(frame: FrameType) -> bool:
+    code = frame.f_code
+    return code.co_name in ("scale", "apply_scale") and code.co_filename.endswith(_SCALER_FILES)

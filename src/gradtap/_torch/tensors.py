@@ -1,0 +1,84 @@
+"""What a tensor does not tell through its public interface."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from gradtap._torch.internals import private
+
+_is_batched = private("_C._functorch.is_legacy_batchedtensor")
+_unwrap = private("_C._functorch.get_unwrapped")
+_is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor")
+
+
+def unwrapped(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor, and what it wraps at each level of `torch.func` transforms."""
+    yield tensor
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
+        yield tensor
+
+
+def needs_grad(tensor: Tensor) -> bool:
+    """`requires_grad`, which is false under `vmap` even where a gradient will come."""
+    return tensor.requires_grad or any(level.requires_grad for level in unwrapped(tensor))
+
+
+def memory(tensor: Tensor) -> int:
+    """Equal for live tensors that share their storage."""
+    *_, tensor = unwrapped(tensor)
+    tensor = local(tensor)
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether `torch.compile` is tracing it, so that it has no values."""
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") or (
+        is_dtensor(tensor) and is_symbolic(local(tensor))
+    )
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is plain strided memory that can be read and aliased."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return plain and not (tensor.is_nested or tensor.is_meta or is_functorch(tensor))
+
+
+def version(tensor: Tensor) -> int:
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def has_accumulate_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def is_functorch(tensor: Tensor) -> bool:
+    """Whether it is wrapped by a `torch.func` transform, or batched by `is_grads_batched`."""
+    return _is_wrapped(tensor) or _is_batched(tensor)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, with no collective; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shape(tensor: Tensor) -> tuple[int, ...]:
+    """The sizes as plain numbers: -1 for a ragged one, and none before a lazy parameter has them."""
+    if tensor.is_nested:
+        return (tensor.size(0), *[-1] * (tensor.dim() - 1))
+    return tuple(tensor.shape)
