@@ -3,7 +3,7 @@
 import pytest
 import torch
 from architectures import MODELS, training_step
-from helpers import Fn, diagnose, only, problems
+from helpers import Fn, diagnose, line_marked, mlp, only, problems
 from torch import nn
 
 import gradtap
@@ -73,6 +73,52 @@ def test_a_small_or_zero_gate_is_at_most_a_note(start):
     t = diagnose(nn.Sequential(block(), block(), nn.Linear(4, 4)))
     assert not problems(t)
     assert start or "zero-initialised gate" in t.findings[0].message
+
+
+@pytest.mark.parametrize("shape", [(4,), (1, 4)])
+def test_a_small_gate_on_the_only_path_is_a_note_though_a_skip_path_runs_beside_it(shape):
+    def forward(m, x):  # class attention: the trunk reaches the head only through the gated branch
+        features = m.trunk(x)
+        token = m.token.expand(len(x), -1)
+        gate = m.gate if shape == (4,) else m.gate.view(shape)
+        return m.head(token + gate * m.mix(features))  # here
+
+    model = Fn(forward, trunk=mlp(), mix=nn.Linear(4, 4), head=nn.Linear(4, 4))
+    model.token, model.gate = nn.Parameter(torch.randn(1, 4)), nn.Parameter(torch.full((4,), 1e-6))
+    (finding,) = diagnose(model).findings
+    assert (finding.kind, finding.severity, finding.line) == ("vanishing", "note", line_marked("here"))
+    assert "learned gate" in finding.message
+
+
+def test_several_small_gates_in_a_row_are_a_note():
+    def gate():
+        module = Fn(lambda m, x: m.fc(x) * m.scale, fc=nn.Linear(4, 4))
+        module.scale = nn.Parameter(torch.full((4,), 1e-3))
+        return module
+
+    t = diagnose(nn.Sequential(nn.Linear(4, 4), gate(), gate(), gate(), nn.Linear(4, 4)))
+    assert [(finding.kind, finding.severity) for finding in t.findings] == [("vanishing", "note")]
+
+
+def test_weights_that_feed_a_normalisation_are_not_blamed():
+    model = nn.Sequential(nn.Linear(4, 16))
+    for _ in range(100):  # batch norm and ReLU explode with depth, whatever the scale of the weights
+        model.extend([nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU()])
+        nn.init.normal_(model[-3].weight)
+    message = only(diagnose(model), "exploding").message
+    assert "batch_norm has gain" in message
+    assert "too large" not in message
+
+
+def test_what_a_branch_does_is_not_blamed_on_the_sum_that_joins_it():
+    def forward(m, x):
+        h = m.first(x)
+        steep = (h * 1e7).sin()  # here
+        return m.last(h + m.mix(steep))
+
+    finding = only(diagnose(Fn(forward, first=mlp(), mix=nn.Linear(4, 4), last=nn.Linear(4, 4))), "exploding")
+    assert finding.line == line_marked("here")
+    assert "mul has gain 1.0e7" in finding.message
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -29,6 +29,8 @@ def between(function):
         lambda h: torch.tensor(h.tolist()),
         lambda h: torch.from_numpy(np.tanh(h.detach().numpy())),
         lambda h: torch.tensor(h),
+        lambda h: torch.tensor(h, requires_grad=True) * 1,
+        lambda h: h.new_tensor(h, requires_grad=True),
         lambda h: nn.Parameter(h) * 2,
         lambda h: torch.eye(4)[h.argmax(-1)],
         lambda h: (h * 10).long().float(),

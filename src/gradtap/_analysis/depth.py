@@ -7,7 +7,7 @@ gate therefore doesn't count while the skip path beside it carries on.
 import heapq
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradtap._analysis.explain import PassIndex
 from gradtap._errors import listed
@@ -18,11 +18,13 @@ from gradtap._words import count, number, share, title
 VANISHING = 1e-5  # of the size at the last layer
 EXPLODING = 1e4
 _EXPLODING_BY_NORMS = 1e6  # a new network's normalisations divide by small σ, and that is harmless
+_NEARLY_SHUT = -2  # the gain of a gate, in decades
 DEAD = 0.9  # of a layer's units
 # The smallest typical entry that still has a few bits, and the largest that leaves room for a sum.
 RANGES = {"float16": (1e-6, 8e3), "bfloat16": (1e-36, 1e36), "float32": (1e-36, 1e36), "float64": (1e-300, 1e300)}
 
 _WEIGHTED = kinds.MATRIX_PRODUCTS | kinds.CONVOLUTIONS | kinds.NORMALISATIONS | {"linear", "mul"}
+_SAME_VALUES = kinds.RESHAPES | kinds.CASTS | kinds.COPIES | kinds.SELECTIONS
 MENDS = {
     "vanishing": "Use ReLU or GELU, scale the initial weights (Kaiming), or add normalisation or skip connections.",
     "exploding": "Scale the initial weights down, add normalisation, or lower the learning rate. Clipping hides it.",
@@ -37,6 +39,7 @@ class _Point:
     before: float
     after: float
     params: list[str]
+    lead: int | None  # the value whose size `before` is
 
     @property
     def decades(self) -> float:
@@ -76,15 +79,22 @@ class _Depth:
 
         points = []
         for step in self._backward.steps:
-            before = max([largest(), *(totals[value].norm for value in step.received if value in totals)])
+            under_way = [waiting[0][1]] if largest() else []
+            lead = self._largest([*step.received, *under_way])
+            before = 0.0 if lead is None else totals[lead].norm
             done.update(step.received)
             params = [name for flow in step.sent if (name := index.parameter(flow.value))]
             onward = [flow for flow in step.sent if not index.parameter(flow.value) and flow.value in totals]
             for flow in onward:
                 if self._record.values[flow.value].op in index.step_of:
                     heapq.heappush(waiting, (-totals[flow.value].norm, flow.value))
-            points.append(_Point(step, self._record.ops[step.op], before, largest() if waiting else before, params))
+            after = largest() if waiting else before
+            points.append(_Point(step, self._record.ops[step.op], before, after, params, lead))
         return points
+
+    def _largest(self, values: list[int]) -> int | None:
+        totals = self._backward.totals
+        return max((value for value in values if value in totals), key=lambda value: totals[value].norm, default=None)
 
     def _where(self, op: OpRecord) -> str:
         return "loss" if op.call is None else self._index.addresses[op.call]
@@ -122,7 +132,8 @@ class _Depth:
 
     def _describe(self, kind: str, points: list[_Point], end: int, beyond: list[int]) -> list[FindingRecord]:
         sign = -1 if kind == "vanishing" else 1
-        stretch, gain = points[:end], points[end].before / points[0].before
+        gain = points[end].before / points[0].before
+        stretch = self._main_path(points, end) if gain else points[:end]
         by_kind: dict[str, list[_Point]] = defaultdict(list)
         for point in stretch:
             by_kind[point.op.kind].append(point)
@@ -158,7 +169,8 @@ class _Depth:
         affected = {name for i in beyond for name in points[i].params}
         names = list(dict.fromkeys(name for i in beyond for name in points[i].params))
         shared = affected <= {name for i, point in enumerate(points) if i not in set(beyond) for name in point.params}
-        gate = alone and worst.op.kind == "mul" and bool(worst.params)
+        gates = [point for point in stretch if point.decades < _NEARLY_SHUT and self._is_gate(point)]
+        gate = (alone and worst in gates) or (gain > 0 and gain >= VANISHING * 10 ** sum(p.decades for p in gates))
         span = f"from {title(self._where(points[0].op))} back to {title(self._where(points[end].op))}"
         groups = [[worst]] if alone else [by_kind[name] for name in culprits]
         cause = (
@@ -167,8 +179,43 @@ class _Depth:
         )
         severity: Severity = "note" if sign < 0 and (shared or gate) else "warning"
         cause += " The same parameters get a gradient from later time steps." if severity == "note" and shared else ""
+        cause += " A learned gate that starts small opens in training." if severity == "note" and gate else ""
         affects = f"{count(len(names), 'parameter')}: {listed(names[::-1], 4, quote=False)}."
         return [FindingRecord(kind, severity, self._where(blamed.op), blamed.op.site, cause, affects, MENDS[kind])]
+
+    def _main_path(self, points: list[_Point], end: int) -> list[_Point]:
+        """The ops by which the largest shares reached `end`, in backward order, each with its own gain.
+
+        The largest gradient under way changes where a skip path ends or joins, which is not where the cause is.
+        """
+        totals = self._backward.totals
+        places = {point.step.op: place for place, point in enumerate(points)}
+        path: list[_Point] = []
+        value = points[end].lead
+        while value is not None:
+            if not (shares := self._index.consumers.get(value)):  # the root of a checkpoint's own backward
+                path += reversed(points[:end])
+                break
+            op, _ = max(shares, key=lambda share: share[1].stats.norm)
+            if op not in places:
+                break
+            end = places.pop(op)
+            after, value = totals[value].norm, self._largest(points[end].step.received)
+            path.append(replace(points[end], before=after if value is None else totals[value].norm, after=after))
+        return _without_normalised_weights(path[::-1])
+
+    def _is_gate(self, point: _Point) -> bool:
+        return point.op.kind == "mul" and any(self._is_learned(flow.value) for flow in point.step.sent)
+
+    def _is_learned(self, value: int) -> bool:
+        """Whether it is a parameter, perhaps reshaped or cast."""
+        while not self._index.parameter(value):
+            op = self._record.values[value].op
+            step = None if op is None else self._index.step_of.get(op)
+            if step is None or not step.sent or self._record.ops[step.op].kind not in _SAME_VALUES:
+                return False
+            value = step.sent[0].value
+        return True
 
     @staticmethod
     def _account(group: list[_Point]) -> str:
@@ -259,6 +306,18 @@ class _Depth:
         )
         affects = f"{count(len(still), 'parameter')}: {listed(still, 4, quote=False)}."
         return [FindingRecord("dead", "note", self._where(shut[0]), shut[0].site, cause, affects)]
+
+
+def _without_normalised_weights(path: list[_Point]) -> list[_Point]:
+    """A normalisation undoes the scale of the weights that feed it, so the gain of the two is the normalisation's."""
+    kept: list[_Point] = []
+    for later, point in zip([None, *path], path, strict=False):
+        normalised = later and later.op.kind in kinds.NORMALISATIONS and later.op.facts.get("training", 1)
+        if normalised and point.op.kind in kinds.CONVOLUTIONS | {"linear"}:
+            kept[-1] = replace(kept[-1], after=point.after)
+        else:
+            kept.append(point)
+    return kept
 
 
 def _is_dead(facts: dict[str, float]) -> bool:
