@@ -3,13 +3,18 @@
 It shares no code with gradtap.
 """
 
+import contextlib
 import copy
 import dataclasses
 import inspect
+from collections import defaultdict
 from collections.abc import Mapping
+from unittest import mock
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 
 def members(value):
@@ -51,9 +56,31 @@ def named_inputs(module, args, kwargs):
     return {key: tensor for name, value in named.items() for key, tensor in flatten(value, name).items()}
 
 
+def write_back(copies, result):
+    """Hand the caller what a call wrote to its copies of the inputs, unless the result does."""
+    with torch._C.DisableTorchFunction():
+        written = [(original, new) for original, new, node in copies if new.grad_fn is not node]
+        returned = [t if t._base is None else t._base for t in flatten(result, "").values()] if written else []
+    for original, new in written:
+        if not any(new is tensor for tensor in returned):
+            original.copy_(new)
+
+
+@contextlib.contextmanager
+def without_recomputation():
+    """A checkpoint of either kind just calls its function. Some models take other paths once they are told to
+    checkpoint, so the reference must be told too."""
+    direct = mock.Mock(apply=lambda function, preserve, *args: function(*args))
+    generators = [name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant_generator")]
+    idle = dict.fromkeys(generators, lambda *args, **kwargs: iter([None]))
+    with mock.patch.multiple(checkpoint, CheckpointFunction=direct, **idle):
+        yield
+
+
 @dataclasses.dataclass
 class TwinCall:
-    name: str
+    name: str | None  # None for a module that is not part of the model
+    kind: str
     grad_inputs: dict = dataclasses.field(default_factory=dict)
     grad_outputs: dict = dataclasses.field(default_factory=dict)
     grad_params: dict = dataclasses.field(default_factory=dict)
@@ -74,7 +101,8 @@ class Twin(TorchFunctionMode):
     """Use as `with Twin(model) as twin: step(twin.model)`.
 
     An input that a call returns untouched stays the caller's own tensor. To tell its later uses from the earlier
-    ones, the mode then hands every op a clone in its place.
+    ones, the mode then hands every op a clone in its place. An input that a call writes to, and does not return,
+    is written back to the caller's tensor.
     """
 
     def __init__(self, model):
@@ -83,9 +111,37 @@ class Twin(TorchFunctionMode):
         self.calls = []
         self.stack = []
         self.stand_ins = {}
+        self.registered = set(self.model.modules())
+        self.ties = {}  # by module and key: every module and key that holds the same parameter
+        holders = defaultdict(list)
         for name, module in self.model.named_modules():
             module.register_forward_pre_hook(lambda *a, name=name: self.enter(name, *a), with_kwargs=True, prepend=True)
             module.register_forward_hook(self.exit)
+            for key, parameter in module._parameters.items():
+                self.ties[module, key] = holders[id(parameter)]
+                self.ties[module, key].append((module, key))
+
+    def __enter__(self):
+        plain = nn.Module.__call__
+
+        def call(module, *args, **kwargs):  # a module that a forward makes, or takes from a global, has no hooks
+            if module in self.registered or not self.stack:
+                return plain(module, *args, **kwargs)
+            args, kwargs = self.enter(None, module, args, kwargs)
+            return self.exit(module, args, plain(module, *args, **kwargs))
+
+        self.patches = contextlib.ExitStack()
+        self.patches.enter_context(mock.patch.object(nn.Module, "__call__", call))
+        self.patches.enter_context(without_recomputation())
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self.patches.close()
+        return super().__exit__(*error)
+
+    def put(self, module, key, tensor):
+        for holder, name in self.ties.get((module, key), [(module, key)]):
+            holder._parameters[name] = tensor
 
     def current(self, tensor):
         while id(tensor) in self.stand_ins:
@@ -98,7 +154,7 @@ class Twin(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def enter(self, name, module, args, kwargs):
-        call = TwinCall(name)
+        call = TwinCall(name, type(module).__name__)
         self.calls.append(call)
         clones = {}
 
@@ -106,7 +162,7 @@ class Twin(TorchFunctionMode):
             key = id(self.current(tensor))
             if key not in clones and tensor.requires_grad:
                 new = tensor.clone()
-                clones[key] = (tensor, new, new._version)
+                clones[key] = (tensor, new, new.grad_fn, new._version)
             return clones[key][1] if tensor.requires_grad else tensor
 
         args, kwargs = mapped((args, kwargs), clone)
@@ -114,20 +170,22 @@ class Twin(TorchFunctionMode):
             call.collect("grad_inputs", key, tensor)
         own = {key: p for key, p in module._parameters.items() if p is not None}
         for key, parameter in own.items():
-            module._parameters[key] = parameter.clone()
+            if module._parameters[key] is parameter:
+                self.put(module, key, parameter.clone())
             call.collect("grad_params", key, module._parameters[key])
-        self.stack.append((call, own, {id(new): (old, version) for old, new, version in clones.values()}))
+        self.stack.append((call, own, {id(entry[1]): entry for entry in clones.values()}))
         return args, kwargs
 
     def exit(self, module, args, result):
         call, own, originals = self.stack.pop()
-        module._parameters.update(own)
+        for key, parameter in own.items():
+            self.put(module, key, parameter)
         done = {}
 
         def clone(tensor):
             key = id(self.current(tensor))
             if key not in done and tensor.requires_grad:
-                original, version = originals.get(id(tensor), (None, None))
+                original, *_, version = originals.get(id(tensor), (None, None))
                 done[key] = tensor.clone()
                 if original is not None and not self.was_written(tensor, version):
                     current = self.current(original)
@@ -136,6 +194,7 @@ class Twin(TorchFunctionMode):
             return done.get(key, tensor)
 
         cloned = mapped(result, clone)
+        write_back([entry[:3] for entry in originals.values()], result)
         for key, tensor in flatten(cloned, "output").items():
             call.collect("grad_outputs", key, tensor)
         return cloned
@@ -162,9 +221,10 @@ def assert_same_gradient(got, expected, label, *, rtol=1e-5, floor=0.0):
 
 
 def assert_matches(trace, twin, **tolerance):
-    registered = {name for name, _ in twin.model.named_modules()}  # the twin can't hook what a forward makes
-    calls = [call for call in trace.calls if call.name in registered]
-    assert [call.name for call in calls] == [call.name for call in twin.calls]
+    registered = {name for name, _ in twin.model.named_modules()}
+    calls = [call for call in trace.calls if call.module is not None]
+    names = [call.name if call.name in registered else type(call.module).__name__ for call in calls]
+    assert names == [call.kind if call.name is None else call.name for call in twin.calls]
     for call, expected in zip(calls, twin.calls, strict=True):
         for side in ("grad_outputs", "grad_inputs", "grad_params"):
             got, wanted = getattr(call, side), getattr(expected, side)
@@ -196,9 +256,68 @@ def check(model, step, *, reference=None, **tolerance):
     twin = Twin(reference or model)
     with twin:
         torch.manual_seed(1)
-        step(twin.model)
+        loss = step(twin.model)
     with gradtap.trace(model) as t:
         traced = outcome(model, step)
+    torch.testing.assert_close(loss.detach(), plain[0], equal_nan=True, msg=lambda text: f"the twin's loss: {text}")
     assert_same_bits(traced, plain)
     assert_matches(t, twin, **tolerance)
     return t
+
+
+def bend(grad):
+    """A rewrite that is not linear, so that it shows whether a gradient was whole when it was rewritten."""
+    return None if grad is None else grad * (1 + grad.abs() / (grad.abs().max() + 1e-30)) if grad.numel() else grad
+
+
+class Bent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        ctx.set_materialize_grads(False)
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return bend(grad)
+
+
+def bent(value, copies):
+    def apply(tensor):
+        if tensor.requires_grad and id(tensor) not in copies:
+            new = Bent.apply(tensor)
+            copies[id(tensor)] = (tensor, new, new.grad_fn)
+        return copies[id(tensor)][1] if tensor.requires_grad else tensor
+
+    return mapped(value, apply)
+
+
+def bend_both_sides(module):
+    copies = {}
+
+    def leave(module, args, result):
+        write_back(copies.values(), result)
+        copies.clear()
+        return bent(result, {})
+
+    module.register_forward_pre_hook(lambda _, *arguments: bent(arguments, copies), with_kwargs=True)
+    module.register_forward_hook(leave)
+
+
+def check_rewrite(model, step, names, **tolerance):
+    """Hook both sides of these modules, and hold the result against a copy with a plain Function on each side."""
+    import gradtap
+
+    twin, hooked = copy.deepcopy(model), copy.deepcopy(model)
+    for name in names:
+        bend_both_sides(twin.get_submodule(name))
+
+    def rule(side):
+        return lambda call: {key: bend(grad) for key, grad in getattr(call, side).items() if grad is not None}
+
+    with gradtap.hook(hooked, names, grad_output=rule("grad_outputs"), grad_input=rule("grad_inputs")) as handle:
+        loss = outcome(hooked, step)[0]
+    assert handle.count >= 2 * len(names)
+    with without_recomputation():
+        torch.testing.assert_close(loss, outcome(twin, step)[0])
+    for (name, got), expected in zip(hooked.named_parameters(), twin.parameters(), strict=True):
+        assert_same_gradient(got.grad, expected.grad, f"after a rewrite, the gradient of {name}", **tolerance)
