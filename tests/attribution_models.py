@@ -1,6 +1,9 @@
 """Small models for the attribution tests, and a slow textbook AttnLRP."""
 
 import importlib
+import importlib.util
+import sys
+import types
 
 import pytest
 import torch
@@ -14,6 +17,13 @@ def optional(name):
         return importlib.import_module(name)
     except (ImportError, RuntimeError) as error:
         pytest.skip(f"{name} can't be imported: {error}")
+
+
+def zennit_module(name):
+    """Only Zennit's canonizers for stock models need torchvision, but its `__init__` imports them."""
+    if "zennit" not in sys.modules and importlib.util.find_spec("torchvision") is None:
+        sys.modules["zennit.torchvision"] = types.ModuleType("zennit.torchvision")
+    return optional(f"zennit.{name}")
 
 
 def ready(model):
@@ -73,6 +83,22 @@ def residual_net(*, in_place):
     convs = {"conv1": nn.Conv2d(3, 5, 3), "conv2": nn.Conv2d(5, 5, 3, padding=1, bias=False)}
     norms = {"norm1": nn.BatchNorm2d(5), "norm2": nn.BatchNorm2d(5)}
     return ready(Net(forward, **convs, **norms, relu=nn.ReLU(in_place), head=nn.Linear(5, 4)))
+
+
+def dense_net():
+    """A DenseNet's pattern, for where torchvision is missing: each layer norms and reads all the maps before it."""
+
+    def layer(channels):
+        return nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(inplace=True), nn.Conv2d(channels, 4, 3, padding=1))
+
+    def forward(self, x):
+        maps = [F.max_pool2d(self.stem(x), 3, 2, 1)]
+        for each in self.layers:
+            maps.append(each(torch.cat(maps, 1)))
+        return self.head(F.adaptive_avg_pool2d(F.relu(self.norm(torch.cat(maps, 1)), inplace=True), 1).flatten(1))
+
+    layers = nn.ModuleList(map(layer, (4, 8, 12)))
+    return Net(forward, stem=nn.Conv2d(3, 4, 3, 2), layers=layers, norm=nn.BatchNorm2d(16), head=nn.Linear(16, 4))
 
 
 class Block(nn.Module):

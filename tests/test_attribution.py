@@ -3,6 +3,7 @@
 import copy
 import gc
 import html.parser
+import pickle
 import subprocess
 import sys
 import weakref
@@ -173,6 +174,37 @@ def test_a_layer_gets_what_passes_through_it(method):
         assert (result.residual.abs().max() > 1e-9) == bypassed
 
 
+def patch_model():
+    """Its later modules give four axes that are not feature maps: channels last, then attention's heads."""
+
+    def forward(self, x):
+        x = self.norm(self.patches(x).permute(0, 2, 3, 1)).flatten(1, 2)
+        heads = self.heads(x.unflatten(-1, (2, 4)).transpose(1, 2))
+        return self.head((self.softmax(heads @ heads.mT) @ heads).flatten(1))
+
+    children = {"patches": nn.Conv2d(3, 8, 4, 4), "norm": nn.LayerNorm(8), "heads": nn.Identity()}
+    return ready(Net(forward, **children, softmax=nn.Softmax(-1), head=nn.Linear(72, 3)))
+
+
+def test_gradcam_takes_only_feature_maps(tmp_path):
+    model, x = patch_model(), images()
+    result = attribute(model, x, 1, method="gradcam")
+    assert "at 'patches'" in repr(result)
+    assert torch.equal(result.values, attribute(model, x, 1, method="gradcam", layer="patches").values)
+    for layer in ("norm", "heads"):
+        with pytest.raises(GradtapError, match="channels first"):
+            attribute(model, x, 1, method="gradcam", layer=layer)
+        with pytest.raises(GradtapError, match=r"Plot \.values yourself"):
+            attribute(model, x, 1, method="attnlrp", layer=layer).save(tmp_path / "map.png")
+
+
+def test_a_result_can_be_pickled():
+    result = attribute(convnet(), images(), 0, method="lrp")
+    restored = pickle.loads(pickle.dumps(result))
+    assert torch.equal(restored.values, result.values)
+    assert restored._repr_html_() == result._repr_html_()
+
+
 def test_rules_override_modules_functions_and_addresses():
     model, x = convnet(), images()
     plain = attribute(model, x, 1, method="gradient").values
@@ -269,6 +301,8 @@ def branching(self, x):
         ({"target": 0.5}, "must be an index"),
         ({"target": "cat"}, "must be an index"),
         ({"target": lambda out: out}, r"one floating number a sample.*\(2, 4\)"),
+        ({"target": lambda out: out[0]}, "4 numbers, but no input has that many samples"),
+        ({"model": Net(lambda _, x: torch.autograd.grad(x.tanh().sum(), x)[0])}, "takes a gradient during the forward"),
         ({"target": lambda out: out[:, 0].detach()}, "No gradient leads"),
         ({"baseline": torch.zeros(3, 12, 12)}, r"shape \(3, 12, 12\), but its input has \(2, 3, 12, 12\)"),
         ({"baseline": "blur"}, "Pass a tensor of the input's shape"),
@@ -334,13 +368,13 @@ def test_tokens_stay_text(tmp_path):
 
     words = ["<s>", "<b>bold</b>", '"&amp;', "naïve"]
     result = attribute(text_model(), IDS, 1, method="lrp")
-    result.save(tmp_path / "tokens.html", tokens=words)
+    assert ">naïve</span>" in result.save(tmp_path / "tokens.html", tokens=words)._repr_html_()
     page = Page()
     page.feed((tmp_path / "tokens.html").read_text(encoding="utf-8"))
     assert page.tags == {"meta", "title", "div", "p", "span"}
     assert [text for text in page.text if text in words] == 2 * words
     assert ">9</span>" in result._repr_html_()
     with pytest.raises(GradtapError, match="4 strings for each of the 2 samples"):
-        result.show(["too", "few"])
+        result.save(tmp_path / "tokens.html", tokens=["too", "few"])
     with pytest.raises(GradtapError, match=r"\.html"):
         result.save(tmp_path / "tokens.png")

@@ -32,6 +32,14 @@ def filled(x):
     return y
 
 
+def composites_in_place(x):
+    y = x.clone()
+    y.addcmul_(x, x.flip(1))
+    y[:, 0].addmm_(x[:, 1].tanh(), ROW.outer(ROW.cos()))
+    y.lerp_(x.sin(), 0.3)
+    return y
+
+
 OPS = {
     "relu": F.relu,
     "relu_": lambda x: x.relu_(),
@@ -59,6 +67,11 @@ OPS = {
     "einsum": lambda x: torch.einsum("bik,bjk->bij", x, x.flip(1)) + torch.einsum("bik,k->bi", x, ROW)[..., None],
     "baddbmm": lambda x: torch.baddbmm(x[..., :4], x, x.mT, beta=0.5, alpha=2),
     "addmm": lambda x: torch.addmm(ROW, x.flatten(0, 1), ROW.outer(ROW.cos())).view(x.shape),
+    "addcmul": lambda x: torch.addcmul(ROW, x, x.flip(1), value=0.5) + x.addcdiv(x.flip(2), 1 + x.exp()),
+    "lerp": lambda x: torch.lerp(x, x.flip(1), x.flip(2).sigmoid()) + x.lerp(x.tanh(), 0.3),
+    "composites in place": composites_in_place,
+    "local_response_norm": lambda x: F.local_response_norm(x, 2, alpha=0.5) + F.local_response_norm(x, 3, 2, k=2),
+    "var_mean": lambda x: torch.cat([*torch.var_mean(x, 1), *torch.std_mean(x, dim=2, correction=0)], 1),
     "layer_norm": lambda x: F.layer_norm(x, (6,), ROW, ROW),
     "rms_norm": lambda x: F.rms_norm(x, (4, 6)),
     "group_norm": lambda x: F.group_norm(x, 2, ROW[:4], ROW[:4]),

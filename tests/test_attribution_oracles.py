@@ -7,7 +7,18 @@ import pytest
 import torch
 import transformers as hf
 from architectures import SMALL
-from attribution_models import Block, Net, convnet, optional, randn, ready, residual_net, textbook_attnlrp
+from attribution_models import (
+    Block,
+    Net,
+    convnet,
+    dense_net,
+    optional,
+    randn,
+    ready,
+    residual_net,
+    textbook_attnlrp,
+    zennit_module,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
@@ -37,7 +48,7 @@ def test_gradcam_agrees_with_captum(layer, index):
     captum, model, x = optional("captum.attr"), convnet(), randn(2, 3, 12, 12)
     coarse = captum.LayerGradCam(model, model[index]).attribute(x, TARGETS, relu_attributions=True)
     result = attribute(model, x, TARGETS, method="gradcam", layer=layer)
-    assert result.layer == str(index)
+    assert f"at '{index}'" in repr(result)
     assert_agree(result.values, F.interpolate(coarse, (12, 12), mode="bilinear").expand_as(x))
 
 
@@ -64,7 +75,7 @@ def test_lrp_agrees_with_captum():
 
 
 def zennit_values(model, x, method, eps):
-    composites, rules, types = (optional(f"zennit.{name}") for name in ("composites", "rules", "types"))
+    composites, rules, types = map(zennit_module, ("composites", "rules", "types"))
     dense = rules.Gamma(0.25, stabilizer=eps) if method == "lrp-gamma" else rules.Epsilon(eps)
     layers = [(types.Convolution, dense), (nn.Linear, dense)]
     composite = composites.LayerMapComposite(composites.layer_map_base(1e-12) + layers)
@@ -102,6 +113,29 @@ def test_lrp_on_stock_resnet_agrees_with_zennit_on_a_prepared_copy(method):
 
 
 @pytest.mark.parametrize("method", ["lrp", "lrp-epsilon-plus", "lrp-gamma"])
+def test_lrp_on_a_residual_net_agrees_with_zennit_on_a_rewritten_copy(method):
+    model, x = residual_net(in_place=True), randn(2, 3, 8, 8)
+
+    def forward(self, x):
+        x = self.relu1(self.conv1(x))
+        x = self.relu2(self.add(torch.stack([self.conv2(x), x], -1)))
+        return self.head(self.pool(x).flatten(1))
+
+    rewritten = Net(
+        forward,
+        conv1=fuse_conv_bn_eval(model.conv1, model.norm1),
+        conv2=fuse_conv_bn_eval(model.conv2, model.norm2),
+        relu1=nn.ReLU(),
+        relu2=nn.ReLU(),
+        add=zennit_module("layer").Sum(),
+        pool=nn.AdaptiveAvgPool2d(1),
+        head=model.head,
+    )
+    theirs = zennit_values(rewritten, x, method, 1e-12)
+    assert_agree(attribute(model, x, TARGETS, method=method, eps=1e-12).values, theirs)
+
+
+@pytest.mark.parametrize("method", ["lrp", "lrp-epsilon-plus", "lrp-gamma"])
 def test_batch_norm_is_folded(method):
     model, x = residual_net(in_place=True), randn(2, 3, 8, 8)
     folded = copy.deepcopy(model)
@@ -112,6 +146,13 @@ def test_batch_norm_is_folded(method):
     ours, theirs = (attribute(each, x, TARGETS, method=method, eps=0.01) for each in (model, folded))
     assert_agree(ours.values, theirs.values, 1e-9)
     assert_agree(ours.absorbed, theirs.absorbed, 1e-9)
+
+
+def test_batch_norm_is_folded_across_a_call_that_returns_its_input():
+    model, x = residual_net(in_place=True), randn(2, 3, 8, 8)
+    expected = attribute(model, x, TARGETS, method="lrp-epsilon-plus").values
+    model.norm1 = nn.Sequential(nn.Dropout(), model.norm1).eval()
+    assert_agree(attribute(model, x, TARGETS, method="lrp-epsilon-plus").values, expected, 1e-12)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -158,6 +199,11 @@ def stock(name):
     if name == "hf-mobilenet":
         config = hf.MobileNetV2Config(depth_multiplier=0.25, initializer_range=0.3)
         return hf.MobileNetV2ForImageClassification(config), *pixels, logit
+    if name == "dense":
+        return dense_net(), *pixels, 1
+    if name == "hf-convnext":
+        config = hf.ConvNextV2Config(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1], initializer_range=0.3)
+        return hf.ConvNextV2ForImageClassification(config), *pixels, logit
     if name == "hf-vit":
         config = hf.ViTConfig(**SMALL, image_size=32, patch_size=8, initializer_range=0.3)
         return hf.ViTForImageClassification(config), *pixels, logit
@@ -181,7 +227,7 @@ def stock(name):
     return model, *pixels, 1
 
 
-STOCK = ["hf-resnet", "hf-mobilenet", "hf-vit", "bert", "llama", "gpt2"]
+STOCK = ["hf-resnet", "hf-mobilenet", "dense", "hf-convnext", "hf-vit", "bert", "llama", "gpt2"]
 STOCK += ["resnet18", "densenet121", "mobilenet_v2", "mobilenet_v3_small", "vit"]
 
 

@@ -1,6 +1,7 @@
 """`attribute`: runs the model under a method's rules, takes one gradient, and checks what came of it."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -70,7 +71,7 @@ def attribute(
             run.pair_with(reference)
         run.mode.coverage.watch(run.scores, [each.rewriter for each in hooks], has_rules=chosen.table is not None)
         result = _result(chosen, given, run, reference)
-    _check(result, run, reference, excused=layer is not None or bool(rules))
+    _check(method, result, run, reference, excused=layer is not None or bool(rules))
     return result
 
 
@@ -121,24 +122,22 @@ def _result(method: Method, given: Inputs, run: Forward, reference: Forward | No
         form = given.form if run.layer_name is None else run.layer_form
     at_inputs = form is given.form
     return Attribution(
-        method.name,
         entries.fill(form, found),
         absorbed,
         residual,
         run.uncovered,
-        run.layer_name,
+        method.name if run.layer_name is None else f"{method.name} at {run.layer_name!r}",
         list(zip(given.tensors, found, strict=True)) if at_inputs else values.over_inputs(given, run, found),
     )
 
 
-def _check(result: Attribution, run: Forward, reference: Forward | None, *, excused: bool) -> None:
+def _check(method: str, result: Attribution, run: Forward, reference: Forward | None, *, excused: bool) -> None:
     """`excused` if a residual is to be expected: relevance may go around a layer, or be changed by the user's rule."""
     if result.uncovered:
-        attention = result.method.startswith("lrp") and any("/softmax" in name for name in result.uncovered)
-        warn(
-            f"{result.method!r} has no rule for {listed(result.uncovered)}, so the plain gradient was used there. "
-            + ("For attention use method='attnlrp'." if attention else "Give one with rules={selector: function}.")
-        )
+        advice = "Give one with rules={selector: function}."
+        if method.startswith("lrp") and any(re.search("/(log_)?softmax", name) for name in result.uncovered):
+            advice = "For attention use method='attnlrp'. For a final softmax, explain the logit before it."
+        warn(f"{method!r} has no rule for {listed(result.uncovered)}, so the plain gradient was used there. {advice}")
     elif not all(value.sum(dtype=torch.float32).isfinite() for value in entries.tensors({"": result.values}).values()):
         warn("Some of the values are not finite. gradtap.trace shows where a gradient stops being so.")
     elif result.residual is not None and result.absorbed is not None and not excused:

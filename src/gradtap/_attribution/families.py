@@ -63,6 +63,7 @@ ACTIVATIONS = _kinds(
     clamp_max nan_to_num sign round floor ceil trunc"""
 )
 CONVOLUTIONS = _kinds("conv{n}d conv_transpose{n}d")
+SPATIAL = CONVOLUTIONS | _kinds("avg_pool{n}d adaptive_avg_pool{n}d max_pool{n}d adaptive_max_pool{n}d interpolate")
 MATRIX_PRODUCTS = _kinds("linear matmul mm bmm mv dot inner outer tensordot einsum")
 
 _FIXED: dict[str, Family] = {

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from gradtap import _torch
@@ -22,7 +21,7 @@ from gradtap._calls.entries import Hole
 from gradtap._calls.names import Names
 from gradtap._calls.selectors import Selector
 from gradtap._errors import GradtapError, listed
-from gradtap._rewrite.override import Keeper, Kept
+from gradtap._rewrite.override import Keeper
 
 _SAME_PATH = "Pass a baseline that takes the same path through the model."
 
@@ -34,14 +33,14 @@ class Forward:
         self._model, self._names, self._method, self._keeper = model, names, method, keeper
         self._layer, self._target = layer, target
         self._thread = threading.get_ident()
-        self._runs: Counter[str] = Counter()
+        self._seeks_layer = method.name == "gradcam" and layer is None
+        self._runs: Counter[str] = Counter()  # of the modules that `layer` may mean
         self._followed: list[bool] = []
         self._chosen: list[tuple[str, int]] = []
         self.leaves: dict[int, Tensor] = {}  # for floating inputs, by position
         self.numbers: dict[int, Tensor] = {}  # of the tokens of integer inputs, by position
         self.layer_form: Any = None  # the layer's output, with a hole for each of `layer_leaves`
         self.layer_leaves: list[Tensor] = []
-        self.spatial: tuple[str, GradientEdge, Kept] | None = None  # Grad-CAM's default layer
 
     def run(self, inputs: Inputs, values: list[Tensor], blank: list[int]) -> "Forward":
         """Run on `values` in place of the inputs' tensors. The integers at `blank` get embeddings of zero."""
@@ -62,6 +61,7 @@ class Forward:
             given.append(copy)
         with self._attached():
             self.scores = scores_of(inputs.call(self._model, given), self._target)
+        inputs.check_samples(self.scores)
         if self._layer is not None and len(self._chosen) != 1:
             self._refuse_layer()
         return self
@@ -69,9 +69,10 @@ class Forward:
     @contextlib.contextmanager
     def _attached(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_torch.global_hooks)
-            stack.enter_context(register_module_forward_pre_hook(self._enter))
-            stack.enter_context(register_module_forward_hook(self._exit, always_call=True))
+            if self._method.table is not None or self._seeks_layer:  # nothing else needs names
+                stack.enter_context(_torch.global_hooks)
+                stack.enter_context(register_module_forward_pre_hook(self._enter))
+                stack.enter_context(register_module_forward_hook(self._exit, always_call=True))
             for name, module in self._names.modules() if self._layer is not None else ():
                 if self._layer is not None and self._layer.terms_for(name, module):
                     # A hook of its own, to come after the user's.
@@ -86,7 +87,6 @@ class Forward:
             name = self._names.of(module, inside=True)
             self._followed.append(name is not None)
             if name is not None:
-                self._runs[name] += 1
                 self.mode.owners.append(name)
                 self.mode.coverage.note_owner(name)
 
@@ -95,19 +95,17 @@ class Forward:
             return None
         name = self.mode.owners.pop()
         self.mode.coverage.note_owner(self.mode.owners[-1])
-        if self._method.name != "gradcam" or self._layer is not None or not name or not isinstance(output, Tensor):
-            return None
-        with _torch.unseen(grad=True):
-            if output.requires_grad and output.ndim == self.mode.convolved and output.shape[2:].numel() > 1:
-                if _torch.base(output) is not None:  # a view's node would be skipped after a write
-                    output = output.clone()
-                self.spatial = (name, get_gradient_edge(output), self._keeper.keep(output))
-        return output
+        if self._seeks_layer and name and isinstance(output, Tensor):
+            return self.mode.maps.note_output(name, output)
+        return None
 
     def _cut_at(self, name: str) -> Callable[..., Any]:
         def cut(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-            index = self._runs[name] - 1
-            if threading.get_ident() != self._thread or not (self._layer and self._layer.selects(name, module, index)):
+            if threading.get_ident() != self._thread:
+                return None
+            index = self._runs[name]
+            self._runs[name] += 1
+            if not (self._layer and self._layer.selects(name, module, index)):
                 return None
             self._chosen.append((name, index))
             copies: dict[int, Tensor] = {}
@@ -131,7 +129,8 @@ class Forward:
 
     @property
     def layer_name(self) -> str | None:
-        return self._chosen[0][0] if self._chosen else self.spatial[0] if self.spatial else None
+        last = self.mode.maps.last
+        return self._chosen[0][0] if self._chosen else None if last is None else last.name
 
     @property
     def uncovered(self) -> list[str]:

@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from gradtap import _torch
 from gradtap._attribution.coverage import Coverage
-from gradtap._attribution.families import CONVOLUTIONS, MOVES, Family, family_of
+from gradtap._attribution.families import CONVOLUTIONS, MOVES, SPATIAL, Family, family_of
 from gradtap._attribution.lineage import Lineage
+from gradtap._attribution.maps import Maps
 from gradtap._attribution.methods import Method
 from gradtap._attribution.op import Grads, Op, Rule, widened
 from gradtap._attribution.opened import OPENERS
@@ -21,6 +22,7 @@ from gradtap._attribution.tokens import Tokens
 from gradtap._calls import entries, functions
 from gradtap._calls.entries import Hole
 from gradtap._calls.tracker import muted
+from gradtap._errors import GradtapError
 from gradtap._ops.event import flatten
 from gradtap._rewrite.override import Keeper, override
 
@@ -46,13 +48,12 @@ class RuleMode(TorchFunctionMode):
     def __init__(self, method: Method, keeper: Keeper, *, blank_tokens: Callable[[Tensor], Tensor] | None) -> None:
         super().__init__()
         self.method, self.keeper = method, keeper
-        self.coverage, self.lineage, self.tokens = Coverage(), Lineage(), Tokens()
+        self.coverage, self.lineage, self.tokens, self.maps = Coverage(), Lineage(), Tokens(), Maps(keeper)
         self.owners = [""]  # the running modules, then the opened functions
         self.counts: Counter[str] = Counter()
         self.steps: list[tuple[str, list[int], list[torch.Size]]] = []  # what a baseline's run must share
         self.ops: list[Op] = []  # those whose rule needs the baseline
         self.embeddings: list[tuple[Tensor, Tensor]] = []  # each leaf, with the numbers of its tokens
-        self.convolved = 0  # the number of axes of the last convolution's output
         self._blank_tokens = blank_tokens
         self._start = _torch.next_sequence_number()
 
@@ -64,30 +65,42 @@ class RuleMode(TorchFunctionMode):
             return func(*args, **kwargs)
         writes = spelled.in_place or bool(kwargs.get("inplace"))
         tensors = flatten(args, kwargs)
-        if writes or kwargs.get("out") is not None:
-            for written in tensors[:1] if writes else flatten((kwargs["out"],), {}):
+        if writes and tensors:
+            self.keeper.before_write(tensors[0])
+        elif "out" in kwargs:
+            for written in flatten((kwargs["out"],), {}):
                 self.keeper.before_write(written)
         if muted.depth:  # a hook's gates
             return self._ordinary(func, args, kwargs, None)
+        result = self._call(func, kind, args, kwargs, tensors, writes)
+        if kind in SPATIAL:
+            self.maps.note_op(kind, tensors[0], result[0] if isinstance(result, tuple) else result)
+        return result
+
+    def _call(self, func: Any, kind: str, args: Any, kwargs: Any, tensors: list[Tensor], writes: bool) -> Any:
         name = f"{self.owners[-1]}/{kind}"
-        address = f"{name}#{self.counts[name]}"
-        self.counts[name] += 1
+        index = self.counts[name]
+        self.counts[name] = index + 1
         if not torch.is_grad_enabled():
             return func(*args, **kwargs)
         foreign = [self._is_foreign(tensor) for tensor in tensors if tensor.requires_grad]
         if any(foreign):
             args, kwargs = entries.replace((args, kwargs), lambda t: t.detach() if self._is_foreign(t) else t)
+            tensors = flatten(args, kwargs)
         if all(foreign):
             return self._on_constants(func, kind, args, kwargs)
-        if kind in CONVOLUTIONS:
-            self.convolved = tensors[0].ndim
         if self.method.table is None:
             return self._ordinary(func, args, kwargs, None)
-        if self.method.conserves and kind in OPENERS:
-            result = self._opened(kind, name, functions.bind(func, args, kwargs))
+        if kind in ("grad", "backward"):
+            raise GradtapError(
+                f"{name!r} takes a gradient during the forward, which the rules of {self.method.name!r} would change. "
+                "Use method='gradient'."
+            )
+        if self.method.conserves and kind in OPENERS and kwargs.get("out") is None:
+            result = self._opened(kind, name, functions.bind(func, args, kwargs), tensors[0] if writes else None)
             if result is not NotImplemented:
                 return result
-        return self._on_live(func, kind, address, args, kwargs, writes)
+        return self._on_live(func, kind, f"{name}#{index}", args, kwargs, tensors, writes)
 
     def _is_foreign(self, tensor: Tensor) -> bool:
         """Whether it needs a gradient for some other reason, as a parameter outside the model does."""
@@ -114,28 +127,33 @@ class RuleMode(TorchFunctionMode):
         self.embeddings.append((leaf, numbers))
         return result
 
-    def _opened(self, kind: str, name: str, named: dict[str, Any]) -> Any:
+    def _opened(self, kind: str, name: str, named: dict[str, Any], written: Tensor | None) -> Any:
         self.owners.append(name if self.counts[name] == 1 else f"{name}#{self.counts[name] - 1}")
         try:
             with self:
-                return OPENERS[kind](named)
+                result = OPENERS[kind](named)
+                if written is None or result is NotImplemented:
+                    return result
+                return written.copy_(result)
         finally:
             self.owners.pop()
 
-    def _on_live(self, func: Any, kind: str, address: str, args: Any, kwargs: Any, writes: bool) -> Any:
+    def _on_live(
+        self, func: Any, kind: str, address: str, args: Any, kwargs: Any, tensors: list[Tensor], writes: bool
+    ) -> Any:
         def argument(name: str) -> Any:
             return kwargs[name] if name in kwargs else functions.bind(func, args, kwargs).get(name)
 
-        tensors = flatten(args, kwargs)
         live = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
         family = family_of(kind, live, len(tensors), argument)
-        if family != "linear" and any(tensor.is_complex() for tensor in tensors):
+        if family != "linear" and any(map(Tensor.is_complex, tensors)):
             family = "unknown"
         table = self.method.table or {}
         rule, uncovered = table.get(family), None if family in table else address
         if rule is None and not self.method.conserves:
             return self._ordinary(func, args, kwargs, uncovered)
-        op = Op(func, kind, address, _with_holes(args, kwargs), live, writes)
+        call: Any = _with_holes(args, kwargs) if rule is None or rule.reads_operands else ((), {})
+        op = Op(func, kind, address, call, live, writes)
         origin = self.lineage.origin(op, family, [tensors[at] for at in live]) if self.method.conserves else None
         if rule is None:
             result = self._ordinary(func, args, kwargs, uncovered)
@@ -145,18 +163,19 @@ class RuleMode(TorchFunctionMode):
         if origin is not None and outputs:
             self.steps.append((address, live, [output.shape for output in outputs]))
             for output in outputs:
-                self.lineage.note(output, origin)
+                if writes or output is not tensors[0]:  # as dropout in eval gives: it is still what it was
+                    self.lineage.note(output, origin)
         return result
 
     def _ruled(self, op: Op, family: Family, rule: Rule, tensors: list[Tensor], run: Callable[[], Any]) -> Any:
-        op.roles = [self.lineage.of(tensors[at]).role for at in op.live]
         if rule.reads_operands:
+            op.roles = [self.lineage.of(tensors[at]).role for at in op.live]
             op.kept = [self.keeper.keep(tensor) for tensor in tensors]
         ruled, places = op, {at: at for at in op.live}
         if self.method.conserves == "output" and (shortcut := self._shortcut(op, family, tensors)) is not None:
             ruled, rule, earlier = shortcut
             places, tensors = {ruled.live[0]: len(tensors)}, [*tensors, earlier]
-        if op.writes:
+        if op.writes and op.kept:
             self.keeper.before_write(tensors[0])
         shapes = [tensor.shape for tensor in tensors]
 

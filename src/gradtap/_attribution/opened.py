@@ -84,6 +84,14 @@ def _std(a: Named) -> Any:
     return variance if variance is NotImplemented else variance.sqrt()
 
 
+def _with_mean(spread: Callable[[Named], Any], a: Named) -> Any:
+    found = spread(a)
+    if found is NotImplemented:
+        return found
+    dim = a.get("dim") if isinstance(a.get("unbiased", True), bool) else a["unbiased"]
+    return found, a["input"].mean(dim, keepdim=a.get("keepdim", False))
+
+
 def _length(x: Tensor, dim: Any, keepdim: bool = True) -> Tensor:
     return x.square().sum(dim, keepdim=keepdim).sqrt()
 
@@ -109,6 +117,20 @@ def _cosine_similarity(a: Named) -> Any:
 def _glu(a: Named) -> Any:
     signal, gate = a["input"].chunk(2, a["dim"])
     return signal * gate.sigmoid()
+
+
+def _added_elementwise(combine: Callable[[Tensor, Tensor], Tensor], a: Named) -> Any:
+    return a["input"] + a["value"] * combine(a["tensor1"], a["tensor2"])
+
+
+def _lerp(a: Named) -> Any:
+    return (1 - a["weight"]) * a["input"] + a["weight"] * a["end"]
+
+
+def _local_response_norm(a: Named) -> Any:
+    x, size = a["input"], a["size"]
+    squares = F.pad(x.square().movedim(1, -1), (size // 2, (size - 1) // 2))
+    return x / (a["k"] + a["alpha"] * squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)) ** a["beta"]
 
 
 def _added_product(a: Named) -> Any:
@@ -185,10 +207,16 @@ OPENERS: dict[str, Callable[[Named], Any]] = {
     "batch_norm": _batch_norm,
     "var": _var,
     "std": _std,
+    "var_mean": functools.partial(_with_mean, _var),
+    "std_mean": functools.partial(_with_mean, _std),
+    "local_response_norm": _local_response_norm,
     "norm": _norm,
     "normalize": _normalize,
     "cosine_similarity": _cosine_similarity,
     "glu": _glu,
+    "lerp": _lerp,
+    "addcmul": functools.partial(_added_elementwise, torch.mul),
+    "addcdiv": functools.partial(_added_elementwise, torch.div),
     "addmm": _added_product,
     "baddbmm": _added_product,
     "scaled_dot_product_attention": _attention,

@@ -1,6 +1,7 @@
 """Draws values: red for the target, blue against it. It needs no imaging library."""
 
 import base64
+import dataclasses
 import html
 import struct
 import zlib
@@ -17,9 +18,13 @@ _SMALLEST_SIDE = 192  # pixels; smaller images are enlarged
 _GAP = 4
 
 
-class Html(str):
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    path: str
+    body: str = dataclasses.field(repr=False)
+
     def _repr_html_(self) -> str:
-        return str(self)
+        return self.body
 
 
 def can_draw(tensor: Tensor) -> bool:

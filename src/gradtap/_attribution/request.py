@@ -40,6 +40,15 @@ class Inputs:
             return model(given)
         return model(**given) if isinstance(given, dict) else model(*given)
 
+    def check_samples(self, scores: Tensor) -> None:
+        """`out[0]` for one sample has a number a class, and their sum would be explained in silence."""
+        if len(scores) != 1 and not any(len(scores) in tensor.shape[:2] for tensor in self.tensors):
+            raise GradtapError(
+                f"The target has {len(scores)} numbers, but no input has that many samples in its first two axes "
+                f"({listed([str(tuple(tensor.shape)) for tensor in self.tensors], quote=False)}). Pass a function "
+                "that gives one number a sample, as lambda out: out[:, 3] does, or a single number."
+            )
+
     def baseline(self, baseline: Any) -> tuple[list[Tensor], list[int]]:
         """A tensor for each input, and the positions of the integer ones that were given none."""
         given: dict[int, Any] = {}

@@ -15,18 +15,15 @@ from gradtap._errors import GradtapError, listed
 class Attribution:
     """For each sample, `values.sum() + absorbed + residual` is the target (for DeepLIFT, its change)."""
 
-    __module__ = "gradtap"
-
-    method: str
     values: Any  # shaped as the inputs, or as the layer's output; None for a tensor that nothing reached
     absorbed: Tensor | None
     residual: Tensor | None
     uncovered: list[str]
-    layer: str | None
+    _title: str  # the method, and the layer if there is one
     _over_inputs: list[tuple[Tensor, Tensor | None]]
 
     def __repr__(self) -> str:
-        parts = [self.method if self.layer is None else f"{self.method} at {self.layer!r}"]
+        parts = [self._title]
         for name, amounts in (("absorbed", self.absorbed), ("residual", self.residual)):
             if amounts is not None:
                 parts.append(f"{name} [{listed([f'{amount:.3g}' for amount in amounts.tolist()], 4, quote=False)}]")
@@ -40,22 +37,23 @@ class Attribution:
     def _repr_html_(self) -> str | None:
         return pictures.fragment(repr(self), self._drawn(), None) if self._drawn() else None
 
-    def show(self, tokens: Any = None) -> pictures.Html:
-        """The picture, for a notebook. `tokens` is a tokenizer, or each sample's strings, to show in place of ids."""
-        if not self._drawn():
+    def save(self, path: str | os.PathLike[str], *, tokens: Any = None) -> pictures.Saved:
+        """Write heat maps to a `.png`, or those or coloured tokens to an `.html`. A notebook shows what is returned.
+
+        `tokens` is a tokenizer, or each sample's strings, to show in place of ids.
+        """
+        file, drawn = Path(path), self._drawn()
+        if not drawn:
             raise GradtapError(
                 "Only images (samples, channels, height, width) and tokens or features (samples, length) can be "
                 "drawn. Plot .values yourself."
             )
-        return pictures.Html(pictures.fragment(repr(self), self._drawn(), tokens))
-
-    def save(self, path: str | os.PathLike[str], *, tokens: Any = None) -> None:
-        """Write heat maps to a `.png`, or those or coloured tokens to an `.html`. `tokens` is as for `show`."""
-        file = Path(path)
-        images = [(x, value) for x, value in self._drawn() if x.ndim == 4]
-        if file.suffix.lower() in (".html", ".htm"):
-            file.write_text(pictures.page(self.show(tokens)), encoding="utf-8")
-        elif file.suffix.lower() == ".png" and images:
+        images = [(x, value) for x, value in drawn if x.ndim == 4]
+        if file.suffix.lower() not in (".html", ".htm", *[".png"] * (len(images) == 1)):
+            raise GradtapError(f"Can't draw this to {file.name!r}. Pass a path in .html, or for one image input .png.")
+        body = pictures.fragment(repr(self), drawn, tokens)
+        if file.suffix.lower() == ".png":
             file.write_bytes(pictures.heat_maps(*images[0]))
         else:
-            raise GradtapError(f"Can't draw this to {file.name!r}. Pass a path in .html, or for images in .png.")
+            file.write_text(pictures.page(body), encoding="utf-8")
+        return pictures.Saved(str(file), body)

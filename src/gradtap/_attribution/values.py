@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from gradtap._attribution.deeplift import difference
 from gradtap._attribution.forward import Forward
 from gradtap._attribution.ledger import Ledger
+from gradtap._attribution.maps import stretched
 from gradtap._attribution.methods import Method
 from gradtap._attribution.op import widened
 from gradtap._attribution.request import Inputs
@@ -35,8 +35,8 @@ def _gradients(run: Forward, ends: Sequence[Any], seed: Tensor, *, again: bool =
         raise GradtapError(f"The target does not depend on the output of {run.layer_name!r}. Pass another layer.")
     if not ends:
         raise GradtapError(
-            "No input is floating, and no integer one reached nn.Embedding or F.embedding. Pass layer= with the "
-            "module that turns them into vectors."
+            "No input is floating (one with -inf in it counts as a mask), and no integer one reached nn.Embedding or "
+            "F.embedding. Pass layer= with the module that turns them into vectors."
         )
     raise GradtapError(
         "No gradient leads from the target to the inputs. Look for detach, no_grad or argmax on the way."
@@ -113,20 +113,12 @@ def accounted(
     return found, taken, residual
 
 
-def _stretched(heat: Tensor, like: Tensor) -> Tensor:
-    mode = ("linear", "bilinear", "trilinear")[heat.ndim - 3]
-    return F.interpolate(heat, like.shape[2:], mode=mode).expand_as(like).contiguous()
-
-
-def _lies_over(heat: Tensor, tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and 3 <= heat.ndim == tensor.ndim <= 5 and len(heat) == len(tensor)
-
-
 def grad_cam(given: Inputs, run: Forward) -> Values:
     """The layer's channels, each weighted by its mean gradient, stretched over the inputs."""
     end: Any
-    if run.spatial is not None:
-        name, end, kept = run.spatial
+    lie_over = run.mode.maps.lie_over
+    if (last := run.mode.maps.last) is not None:
+        name, end, kept = last
         maps = kept.read(name)
     elif run.layer_name is None:
         raise GradtapError("No module gave a convolution's feature maps, so Grad-CAM has no default. Pass layer=.")
@@ -134,16 +126,16 @@ def grad_cam(given: Inputs, run: Forward) -> Values:
         end = maps = run.layer_leaves[0]
     else:
         raise GradtapError(f"{run.layer_name!r} returns {len(run.layer_leaves)} tensors. Pass a layer that gives one.")
-    if not any(_lies_over(maps, tensor) for tensor in given.tensors):
+    if not any(lie_over(maps, tensor) for tensor in given.tensors):
         raise GradtapError(
-            f"Grad-CAM needs maps of shape (samples, channels, *space) with as many axes as a floating input, but "
-            f"{run.layer_name!r} gives {tuple(maps.shape)}. Pass a convolutional layer."
+            f"Grad-CAM needs maps of shape (samples, channels, *space) that lie over a floating input, but "
+            f"{run.layer_name!r} gives {tuple(maps.shape)}. Pass a convolutional layer, with its channels first."
         )
     (grad,) = _gradients(run, [end], torch.ones_like(run.scores))
     assert grad is not None
     weights = widened(grad).mean(list(range(2, grad.ndim)), keepdim=True)
     heat = (weights * maps.detach()).sum(1, keepdim=True).relu()
-    return [_stretched(heat, tensor) if _lies_over(heat, tensor) else None for tensor in given.tensors]
+    return [stretched(heat, tensor) if lie_over(heat, tensor) else None for tensor in given.tensors]
 
 
 def over_inputs(given: Inputs, run: Forward, found: Values) -> list[tuple[Tensor, Tensor | None]]:
@@ -152,6 +144,6 @@ def over_inputs(given: Inputs, run: Forward, found: Values) -> list[tuple[Tensor
     for at, tensor in enumerate(given.tensors):
         if at in run.numbers and value.shape[:-1] == tensor.shape:
             return [(tensor, value.sum(-1))]
-        if tensor.ndim == 4 and _lies_over(value, tensor):
-            return [(tensor, _stretched(value.sum(1, keepdim=True), tensor))]
+        if tensor.ndim == 4 and run.mode.maps.lie_over(value, tensor):
+            return [(tensor, stretched(value.sum(1, keepdim=True), tensor))]
     return []
