@@ -7,6 +7,7 @@ import torch
 from helpers import Fn, leaf, mlp
 from torch import nn
 
+import gradtap
 from gradtap import GradtapError, hook, rules
 
 
@@ -102,6 +103,36 @@ def test_torch_func(where):
         with pytest.raises(GradtapError, match="forward-mode"):
             torch.func.jacfwd(model)(batch[0])
     assert not torch.allclose(grads(model, model, batch[0])[0], expected[0][0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_jit_trace_while_a_trace_is_open():
+    model, x = mlp(), torch.randn(3, 4)
+    plain = grads(model, model, x)
+    with gradtap.trace(model):
+        scripted = torch.jit.trace(model, x)
+        torch.testing.assert_close(grads(model, model, x), plain)
+    torch.testing.assert_close(grads(model, scripted, x), plain)
+
+
+def test_a_custom_backward_compiles_with_a_graph_break_and_is_refused_by_name_without():
+    plain, x = mlp(), torch.randn(3, 4)
+    for custom in (
+        gradtap.custom_backward(nn.Tanh(), lambda call: call.vjp()),
+        Fn(lambda m, x: m.tanh(x), tanh=gradtap.custom_backward(torch.tanh, lambda call: call.vjp())),
+    ):
+        model = nn.Sequential(plain[0], custom, plain[2])
+        with pytest.raises(Exception, match=r"custom_backward .* fullgraph=True"):
+            torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+        compiled = torch.compile(model, backend="aot_eager")
+        torch.testing.assert_close(grads(model, compiled, x), grads(plain, plain, x))
+
+
+def test_a_graph_is_supplied_under_compile():
+    model, x = Fn(lambda m, x: (x > 0).float() * m.gain, gain=nn.Parameter(torch.tensor(3.0))), torch.randn(4)
+    with hook(model, "", grad_input=rules.straight_through()):
+        found = grads(model, torch.compile(model, fullgraph=True, backend="aot_eager"), x)
+    torch.testing.assert_close(found, [6.0 * (x > 0), 6.0 * (x > 0).sum()])
 
 
 def test_autocast():

@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from enum import Enum
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -54,6 +56,21 @@ def entries(named: Mapping[str, Any]) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in tensors(named).items() if is_differentiable(tensor)}
 
 
+def objects(named: Mapping[str, Any]) -> dict[str, Any]:
+    """What has attributes but is not opened, such as a key-value cache, by its dotted path."""
+    found, seen, pending = {}, set(), list(named.items())
+    while pending:
+        path, value = pending.pop()
+        if type(value) in _ATOMS or isinstance(value, Tensor) or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if (members := _members(value)) is not None:
+            pending += [(f"{path}.{key}", member) for key, member in members if type(member) not in _ATOMS]
+        elif hasattr(value, "__dict__") and not isinstance(value, (type, nn.Module, ModuleType, Enum)):
+            found[path] = value
+    return found
+
+
 class Hole:
     """Stands for a tensor in a structure that must not keep the tensor itself."""
 
@@ -73,12 +90,19 @@ def replace(value: Any, change: Callable[[Any], Any]) -> Any:
     return _map(value, change, False, ())[0]
 
 
+def copied(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Like `replace`, but every list and dict is copied: what is added to the original later must not show."""
+    return _map(value, change, False, (), True)[0]
+
+
 def substitute(value: Any, change: Callable[[Any], Any]) -> Any:
     """Like `replace`, but a list, dict or dataclass is changed in place: its owner must see what a call adds to it."""
     return _map(value, change, True, ())[0]
 
 
-def _map(value: Any, change: Callable[[Any], Any], in_place: bool, parents: tuple[Any, ...]) -> tuple[Any, bool]:
+def _map(
+    value: Any, change: Callable[[Any], Any], in_place: bool, parents: tuple[Any, ...], always: bool = False
+) -> tuple[Any, bool]:
     """The new value, and whether it is another object. Dynamo traces this, and can't compare containers by `is`."""
     if isinstance(value, (Tensor, Hole)):
         new = change(value)
@@ -86,9 +110,9 @@ def _map(value: Any, change: Callable[[Any], Any], in_place: bool, parents: tupl
     members = _members(value)
     if members is None or _is_cycle(value, parents):
         return value, False
-    mapped = [(key, *_map(member, change, in_place, (*parents, value))) for key, member in members]
+    mapped = [(key, *_map(member, change, in_place, (*parents, value), always)) for key, member in members]
     changed = {key: member for key, member, is_new in mapped if is_new}
-    if not changed:
+    if not changed and not (always and isinstance(value, (list, dict))):
         return value, False
     if _is_immutable(value):
         return _rebuilt(value, [member for _, member, _ in mapped], changed), True

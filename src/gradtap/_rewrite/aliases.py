@@ -1,18 +1,14 @@
 """Keeps the forward's result the same where a gate has put a copy in place of a tensor that is then written."""
 
-import threading
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from gradtap import _torch
 from gradtap._calls import entries
-from gradtap._calls.tracker import muted
 from gradtap._errors import GradtapError
 
 
@@ -22,6 +18,29 @@ def copy_of(tensor: Tensor) -> Tensor:
         return tensor.clone()
     span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride()).detach()
+
+
+def window(original: Tensor, view: Tensor) -> Tensor:
+    """The part of `original` that `view` is of its `copy_of`. It shares memory and version, but no history."""
+    whole = original.detach()
+    if view.dtype == whole.dtype and not (view.is_conj() or view.is_neg()):
+        return whole.as_strided(view.shape, view.stride(), whole.storage_offset() + view.storage_offset()).detach()
+    return view.detach().clone()
+
+
+def copy_attributes(old: Tensor, new: Tensor) -> Tensor:
+    """Give `new` the Python attributes that were set on `old`. A subclass keeps those that it has made itself."""
+    if vars(old) and not _torch.is_symbolic(old):
+        new.__dict__ = vars(old) | vars(new)
+    return new
+
+
+def share_attributes(old: Tensor, new: Tensor) -> None:
+    """`new` stands in for `old`, so an attribute that is set on either must show on both."""
+    if type(new) is Tensor and type(old) in (Tensor, torch.nn.Parameter):
+        new.__dict__ = vars(old)
+    else:
+        copy_attributes(old, new)
 
 
 def pass_on(output: Tensor, shared: bool) -> Tensor:
@@ -34,20 +53,23 @@ def pass_on(output: Tensor, shared: bool) -> Tensor:
 
 def snapshot(value: Any) -> Any:
     """`value` with a copy of each tensor, still in the graph. A tensor with two names stays one."""
-    copies: dict[int, Tensor] = {}
-
-    def copy(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.clone()
-        return copies[id(tensor)]
-
-    return entries.replace(value, copy)
+    return entries.copied(value, once(lambda tensor: copy_attributes(tensor, tensor.clone())))
 
 
-def shares_memory(tensor: Tensor, around: Sequence[Tensor]) -> bool:
-    """`around` has `tensor` itself once too."""
-    memory = _torch.memory(tensor)
-    return sum(_torch.memory(other) == memory for other in around) > 1
+def detached(value: Any) -> Any:
+    return entries.replace(value, once(lambda tensor: copy_attributes(tensor, tensor.detach())))
+
+
+def once(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`change`, with one result for a tensor however often it comes."""
+    done: dict[int, Tensor] = {}
+
+    def changed(tensor: Tensor) -> Tensor:
+        if id(tensor) not in done:
+            done[id(tensor)] = change(tensor)
+        return done[id(tensor)]
+
+    return changed
 
 
 class _Refusal(torch.autograd.Function):
@@ -72,14 +94,49 @@ def refused(tensor: Tensor, message: str, anchors: Sequence[Tensor] = ()) -> Ten
     return _Refusal.apply(message, tensor, *anchors, torch.zeros((), requires_grad=True))
 
 
-class Copy:
-    """An input, and the copy of it that the call was given."""
+class _SideExit(torch.autograd.Function):
+    gradtap_op = ("hook", "gate")
 
-    __slots__ = ("_original_version", "_version", "original", "tensor")
+    @staticmethod
+    def forward(ctx: Any, message: str, kept: list[Tensor], *anchors: Tensor) -> tuple[Tensor, ...]:
+        ctx.message = message
+        ctx.set_materialize_grads(False)
+        return tuple(kept)  # autograd takes them for new, and gives the very objects this history
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        if any(grad is not None for grad in grads):
+            raise GradtapError(ctx.message)
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def refuse_in_place(kept: list[Tensor], message: str, anchors: Sequence[Tensor]) -> None:
+    """Like `refused`, for tensors with no history that other code holds already."""
+    for tensor in kept:  # one node each: a view that a Function returns beside others can't be written
+        _SideExit.apply(message, [tensor], *anchors)
+
+
+def is_side_exit(node: Any) -> bool:
+    return _torch.function_of(node) is _SideExit
+
+
+class Copy:
+    """An input or a parameter, and what the call was given in its place."""
+
+    __slots__ = ("_data", "_original_version", "_version", "original", "tensor")
 
     def __init__(self, original: Tensor, tensor: Tensor) -> None:
         self.original, self.tensor = original, tensor
         self._original_version, self._version = _torch.version(original), _torch.version(tensor)
+        self._data = tensor.data if _torch.is_ordinary(tensor) and _torch.is_ordinary(original) else None
+
+    def pass_on_new_data(self) -> bool:
+        """Repeat `tensor.data = ...` on the original, if the call did that."""
+        data, tensor = self._data, self.tensor
+        if data is None or (data.data_ptr(), data.shape) == (tensor.data_ptr(), tensor.shape):
+            return False
+        self.original.data = tensor.data
+        return True
 
     def write_back(self, gated: Tensor | None) -> None:
         """Do to the original what the call did to the copy. If the copy was returned, `gated` is that output."""
@@ -105,7 +162,9 @@ def written(copies: Sequence[Copy], address: str) -> list[Copy]:
         )
     for copy in copies:  # a write through `.data` or NumPy leaves no mark
         old, new = copy.original, copy.tensor
-        if copy not in changed and _torch.is_ordinary(old) and 0 not in old.stride() and old.shape == new.shape:
+        if copy in changed or copy.pass_on_new_data():
+            continue
+        if _torch.is_ordinary(old) and 0 not in old.stride() and old.shape == new.shape:
             if not (old.is_cpu and torch.equal(old, new)):
                 old.data.copy_(new.data)
     return changed
@@ -144,83 +203,3 @@ def _refuse_other_shares(producer: Any, index: int, share: Tensor | None, addres
             )
 
     handle = producer.register_prehook(check)
-
-
-@dataclass(eq=False, slots=True)
-class _Link:
-    """Two tensors that would be one memory without the hook."""
-
-    source: Tensor
-    copy: weakref.ref[Tensor]
-    versions: tuple[int, int]
-    address: str
-    returned: bool
-
-
-class _Links(TorchFunctionMode):
-    """After each op, passes a write on from one end of a link to the other. It is on only while there are links."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.links: list[_Link] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not muted.depth and getattr(func, "__name__", "") != "__get__":
-            self.sync()
-        return result
-
-    def sync(self) -> None:
-        with muted:
-            while any([self._sync(link) for link in self.links]):  # noqa: C419 (every link, in each round)
-                pass
-        self.links = [link for link in self.links if link.copy() is not None]
-
-    def _sync(self, link: _Link) -> bool:
-        copy = link.copy()
-        if copy is None or link.versions == (_torch.version(link.source), _torch.version(copy)):
-            return False
-        if _torch.version(copy) != link.versions[1]:
-            link.source.copy_(copy)
-        elif link.returned and torch.is_grad_enabled():
-            copy.copy_(refused(link.source, _WRITTEN_UNDER.format(link.address)))
-        else:
-            copy.copy_(link.source)
-        link.versions = (_torch.version(link.source), _torch.version(copy))
-        return True
-
-
-_WRITTEN_UNDER = (
-    "The hook on {!r} can't act: the call returned its input, or a view of it; that input was then written in "
-    "place, and the returned tensor used afterwards. Make the write out of place, or hook another call."
-)
-_local = threading.local()
-
-
-def link(outputs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Copy], address: str) -> None:
-    """Keep each (raw, returned) pair in step, and the inputs that they are views of with their originals."""
-    if not outputs:
-        return
-    mode = vars(_local).setdefault("links", _Links())
-    memories = {_torch.memory(raw) for raw, _ in outputs}
-    pairs = [(raw, returned, True) for raw, returned in outputs]
-    pairs += [(copy.original, copy.tensor, False) for copy in inputs if _torch.memory(copy.tensor) in memories]
-    for source, copy, returned in pairs:
-        versions = (_torch.version(source), _torch.version(copy))
-        mode.links.append(_Link(source, weakref.ref(copy), versions, address, returned))
-    _torch.remove_mode(mode)
-    _torch.push_mode_low(mode, lowest=False)
-
-
-def unlink(result: Any = None) -> None:
-    """At the end of an outermost forward: forget the links, unless its `result` still leads to one."""
-    mode = vars(_local).get("links")
-    if mode is None:
-        return
-    with muted:
-        returned = {_torch.memory(tensor) for tensor in entries.tensors({"": result}).values()}
-        if any((copy := link.copy()) is not None and _torch.memory(copy) in returned for link in mode.links):
-            return
-    mode.links.clear()
-    if _torch.remove_mode(mode) is not None:
-        del _local.links

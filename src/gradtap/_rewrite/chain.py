@@ -26,12 +26,15 @@ class Rewriter:
     site: Site | None = None
     count: int = 0
     gated: bool = False  # whether any call had a gradient on a hooked side
+    graphless: set[str] = field(default_factory=set)  # calls meant to get a graph, with no output that can have one
     needs: set[str] = field(init=False)
+    creates: bool = field(init=False)  # whether it may give a gradient to an input that had none
 
     def __post_init__(self) -> None:
         # A ready rule says what it reads; a user's function may read anything.
         needs = [getattr(f, "forward_values", ("inputs", "outputs", "vjp")) for f in self.functions.values()]
         self.needs = set().union(*needs) if self.save else set()
+        self.creates = "grad_input" in self.functions and getattr(self.functions["grad_input"], "creates", True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,7 @@ class Binding:
     name: str
     index: int = 0
     runs: Counter[str] | None = None  # of this outermost forward, which is over by the time of the backward
+    supplies: bool = False  # whether an output with no graph is given one
 
     @property
     def address(self) -> str:

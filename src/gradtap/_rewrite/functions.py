@@ -14,22 +14,44 @@ from gradtap._calls import functions
 from gradtap._calls.tracker import muted
 from gradtap._errors import GradtapError
 from gradtap._ops.event import flatten
+from gradtap._rewrite import missed
 from gradtap._rewrite.modules import GatedCall
 
 if TYPE_CHECKING:
     from gradtap._rewrite.hook import Hook
+
+_BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+def builds_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return torch.is_grad_enabled() and any(map(_torch.needs_grad, flatten(args, kwargs)))
 
 
 class _Mode(TorchFunctionMode):
     def __init__(self, hooks: list["Hook"]) -> None:
         super().__init__()
         self.hooks = sorted(hooks, key=lambda hook: hook.serial)
+        self._nodes = {name for hook in hooks for name in hook.missed_functions.nodes}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         spelled = functions.spelling(func)
-        bindings = [] if muted.depth else [b for hook in self.hooks if (b := hook.enter_function(spelled.kind))]
-        if not (bindings and torch.is_grad_enabled() and any(map(_torch.needs_grad, flatten(args, kwargs)))):
+        is_backward = func in _BACKWARDS
+        if is_backward and not muted.depth:
+            for hook in self.hooks:
+                if hook.follows_everything:
+                    hook.missed_functions.search(flatten(args[:1], {}))
+        start = _torch.next_sequence_number()
+        result = self._run(func, spelled, args, kwargs)
+        if self._nodes and (is_backward or start != _torch.next_sequence_number()):
+            made = flatten((result, args[:1] if spelled.in_place else ()), {})
+            missed.mark_seen(made, None if is_backward else start, self._nodes)  # a backward has threads of its own
+        return result
+
+    def _run(self, func: Any, spelled: functions.Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hooks = () if muted.depth else self.hooks
+        bindings = [binding for hook in hooks if (binding := hook.enter_function(spelled.kind, args, kwargs))]
+        if not (bindings and builds_graph(args, kwargs)):
             return func(*args, **kwargs)
         call = GatedCall(func, bindings, functions.bind(func, args, kwargs), args, kwargs)
         try:

@@ -18,10 +18,10 @@ from gradtap._calls.tracker import muted
 from gradtap._capture import recorder
 from gradtap._errors import GradtapError
 from gradtap._records import Side
-from gradtap._rewrite import aliases, chain, compiled
+from gradtap._rewrite import aliases, chain, compiled, links
 from gradtap._rewrite.chain import Binding
 from gradtap._rewrite.live import GradDict, Layout, Scene
-from gradtap._rewrite.rerun import Rerun
+from gradtap._rewrite.rerun import Rerun, add
 
 
 class Memo:
@@ -52,14 +52,14 @@ class Memo:
             return
         arguments = self.arguments
         if not torch.is_grad_enabled():
-            arguments, outputs = entries.replace((arguments, outputs), Tensor.detach)
+            arguments, outputs = aliases.detached((arguments, outputs))
         scene = Scene(self.target, self.layouts, grads, arguments, outputs, self.missing)
         if self.symbolic:
             compiled.rewrite_later(side, scene, self.bindings)
             return
         if (rerun := self.rerun) is not None and arguments is not None:
             layout, connected = self.layouts["grad_output"], torch.is_grad_enabled()
-            scene.vjp = lambda grad: rerun.vjp(arguments, grad, layout, connected=connected)
+            scene.vjp = lambda grad: rerun.vjp(arguments, outputs or {}, grad, layout, connected=connected)
         chain.rewrite(side, scene, self.bindings, self.traces)
 
     def release(self) -> None:
@@ -100,8 +100,12 @@ class Entry(_Gate):
         if "grad_params" in layouts:
             shares = list(received[count:-1])
             for position, stand_in in enumerate(memo.stand_ins):
-                shares[position], stand_in.grad = _sum(shares[position], stand_in.grad), None
+                shares[position], stand_in.grad = add(shares[position], stand_in.grad), None
             grads["grad_params"] = layouts["grad_params"].spread(shares)
+        if any(grad is not None for grad in received):  # by a side exit, if no output has a graph
+            for binding in memo.bindings:
+                binding.rewriter.gated = True
+                binding.rewriter.graphless.discard(binding.name)
         memo.rewrite("grad_input", grads, outputs)
         memo.rewrite("grad_params", grads, outputs)
         if not _torch.keeps_graph() and not memo.symbolic:
@@ -135,7 +139,7 @@ class Exit(_Gate):
         count, outputs = len(layout.groups), memo.outputs
         totals = list(received[:count])
         if len(received) > count:
-            totals = [_sum(first, second) for first, second in zip(totals, received[count:], strict=True)]
+            totals = [add(first, second) for first, second in zip(totals, received[count:], strict=True)]
             if outputs is not None and torch.is_grad_enabled():
                 saved = zip(layout.groups, ctx.saved_tensors, strict=True)
                 outputs = {**outputs, **{key: copy for keys, copy in saved for key in keys}}
@@ -166,10 +170,6 @@ _NO_FORWARD_MODE = (
 _NO_HIGHER_ORDER = "The hook on {!r} read `output` in a pass that bypassed the output; that can't be differentiated."
 
 
-def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return second if first is None else first if second is None else first + second
-
-
 @contextlib.contextmanager
 def _own_work() -> Iterator[None]:
     start = _torch.next_sequence_number()
@@ -186,6 +186,7 @@ class Crossing:
         self.memo = Memo(target, bindings)
         self.copies: list[aliases.Copy] = []
         self.params: dict[str, Tensor] = {}  # the aliases that the call must use
+        self._lent: list[aliases.Copy] = []  # the same, each with its parameter
         self._others: list[Tensor] = []  # inputs that pass no gate
         self._token: Tensor | None = None
         self.entered = 0
@@ -209,30 +210,50 @@ class Crossing:
                 *passed, self._token = Entry.apply(memo, *gated)
                 count = len(layout.groups)
                 self.copies = [aliases.Copy(old, new) for old, new in zip(gated[:count], passed, strict=False)]
+                self._lent = [aliases.Copy(old, new) for old, new in zip(gated[count:], passed[count:], strict=True)]
+                self._keep_attributes(gated, passed)
                 if "grad_params" in memo.sides:
                     spread = memo.layouts["grad_params"].spread(passed[count:])
                     self.params = {key: alias for key, alias in spread.items() if alias is not None}
         return {id(copy.original): copy.tensor for copy in self.copies}
 
-    def exit(self, outputs: dict[str, Tensor]) -> dict[int, Tensor]:
-        """The tensors that the caller must get in place of the call's outputs, by the id of those."""
+    def _keep_attributes(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        is_tap = self.memo.target is None  # whose result is a tensor of its own
+        for before, after in zip(old, new, strict=False):
+            (aliases.copy_attributes if is_tap else aliases.share_attributes)(before, after)
+
+    def _to_supply(self, outputs: dict[str, Tensor]) -> set[int]:
+        """The outputs that get a graph. A step function builds none, and a rule for its inputs needs one."""
+        if not self.copies or not any(binding.supplies for binding in self.memo.bindings):
+            return set()
+        given = set(map(id, self._others))
+        bare = [output for output in outputs.values() if not _torch.needs_grad(output) and id(output) not in given]
+        # Statistics and the like ride along with a result that has its input's shape, or a graph of its own.
+        shapes = {_torch.shape(copy.original) for copy in self.copies}
+        alike = [output for output in bare if _torch.shape(output) in shapes]
+        return set(map(id, alike if alike or any(map(_torch.needs_grad, outputs.values())) else bare))
+
+    def exit(self, outputs: dict[str, Tensor], *, returns_tensors: bool = True) -> dict[int, Tensor]:
+        """The tensors that the caller must get in place of the call's floating outputs, by the id of those."""
         memo = self.memo
         with _own_work():
             memo.symbolic = memo.symbolic or any(map(_torch.is_symbolic, outputs.values()))
-            # A step function builds no graph, so a rule for its inputs needs one supplied.
-            supply = (
-                "grad_input" in memo.sides and bool(self.copies) and not any(map(_torch.needs_grad, outputs.values()))
-            )
-            layout = memo.layouts["grad_output"] = Layout.of(outputs, lambda t: supply or _torch.needs_grad(t))
+            supply = self._to_supply(outputs)
+            layout = memo.layouts["grad_output"] = Layout.of(outputs, lambda t: id(t) in supply or _torch.needs_grad(t))
+            for lent in self._lent:
+                lent.pass_on_new_data()
             raw = [outputs[key] for key in layout.firsts]
             written = aliases.written(self.copies, memo.address)
             returned = {id(copy.tensor) for copy in written}
-            around = [*(copy.tensor for copy in self.copies), *self._others, *raw]
-            shared = [id(output) not in returned and aliases.shares_memory(output, around) for output in raw]
+            homes = links.homes([*raw, *(copy.tensor for copy in self.copies), *self._others])
+            shared = [id(t) not in returned and homes.count(home) > 1 for t, home in zip(raw, homes, strict=False)]
             passed: Sequence[Tensor] = ()
             if raw:
+                # The token makes the entry gate run even if no output depends on an input, as after a table lookup.
+                tied = self.params or any(binding.rewriter.creates for binding in memo.bindings)
                 with _torch.saving_directly():
-                    passed = Exit.apply(memo, shared, self._token if supply or self.params else None, *raw)
+                    passed = Exit.apply(memo, shared, self._token if tied else None, *raw)
+                self._keep_attributes(raw, passed)
             if "outputs" in memo.needs:
                 copies = layout.spread(passed[len(raw) :])
                 memo.outputs = {k: (t.clone() if (c := copies[k]) is None else c).detach() for k, t in outputs.items()}
@@ -242,12 +263,15 @@ class Crossing:
                 replacements[id(copy.tensor)] = copy.original
             if not memo.symbolic:
                 linked = [(old, new) for old, new, is_shared in zip(raw, passed, shared, strict=False) if is_shared]
-                aliases.link(linked, self.copies, memo.address)
+                links.link(linked, self.copies, memo.address)
                 memo.raw_outputs = [
                     None if is_shared or id(output) in returned else (weakref.ref(output), _torch.version(output))
                     for output, is_shared in zip(raw, shared, strict=True)
                 ]
         for binding in memo.bindings:
-            layouts = [memo.layouts[side] for side in binding.rewriter.functions]
-            binding.rewriter.gated = binding.rewriter.gated or any(layout.groups for layout in layouts)
+            rewriter = binding.rewriter
+            if raw or not returns_tensors:
+                rewriter.gated = rewriter.gated or any(memo.layouts[side].groups for side in rewriter.functions)
+            elif binding.supplies and self.copies:
+                rewriter.graphless.add(binding.name)
         return replacements

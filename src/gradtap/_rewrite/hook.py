@@ -13,14 +13,14 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from gradtap import _torch
+from gradtap._calls import entries, source
 from gradtap._calls import functions as spellings
-from gradtap._calls import source
 from gradtap._calls.names import Model, Names
 from gradtap._calls.selectors import Selector, Where
 from gradtap._calls.tracker import Session, muted, takes_fast_path
 from gradtap._errors import GradtapError, listed, warn
 from gradtap._records import Side
-from gradtap._rewrite import aliases, functions, rerun
+from gradtap._rewrite import functions, links, missed, rerun
 from gradtap._rewrite.chain import Binding, Rewriter
 from gradtap._rewrite.live import Function
 from gradtap._rewrite.modules import HookPoint
@@ -80,6 +80,8 @@ class _Position(threading.local):
         self.counts: Counter[str] = Counter()
         self.runs = self.counts  # the same, but in a recomputation, which counts again from the middle
         self.recomputing = False
+        self.outermost: nn.Module | None = None  # with function selectors: the module, and its inputs' nodes
+        self.inputs: set[Any] = set()
         self.global_calls: list[tuple[nn.Module, contextlib.ExitStack, list[Any]]] = []
 
 
@@ -95,7 +97,9 @@ class Hook(Session):
         self._selector = Selector(where, self._names)
         self._at = _Position()
         self._fused: set[str] = set()
-        self._ran: set[int] = set()
+        self._sweeping = missed.sweeping_terms(where, self._selector, self._names)
+        self._missed_modules = missed.MissedModules(self._names, self._selector, self._sweeping)
+        self.missed_functions = missed.MissedFunctions(self._names, self._selector)
         self._ran_with_grad = False
         self._acts_in_any_backward = False
         self._attached = 0
@@ -104,12 +108,12 @@ class Hook(Session):
         self._settings: contextlib.ExitStack | None = contextlib.ExitStack()
         self._settings.enter_context(self._attachments())
         self._settings.enter_context(_torch.hook_guards)
-        self._watch_for_bypasses(self._settings)
+        self._settings.enter_context(links.kept_for(self.serial))
+        self._settings.enter_context(self._missed_modules.watching())
         if self._selector.functions:
             self._settings.enter_context(_torch.eager)  # so that a compiled model is met, and refused
-            if self._names.open_ended:
-                functions.start(self)
-                self._settings.callback(functions.stop, self)
+            functions.start(self)
+            self._settings.callback(functions.stop, self)
         else:
             _torch.forget_compiled()
 
@@ -127,11 +131,16 @@ class Hook(Session):
         if settings is None:
             return
         settings.close()
-        aliases.unlink()
         if failed:
             return
-        bypassed = {name: _BYPASSED for name, module in self._bypassed if id(module) not in self._ran}
-        complaints = self._selector.complaints(bypassed, self._fused)
+        bypassed = self._missed_modules.found()
+        complaints = self.missed_functions.complaints()
+        complaints += self._selector.complaints(bypassed, self._fused)
+        if self.rewriter.graphless:
+            complaints.append(
+                f"The hook can't act on {listed(sorted(self.rewriter.graphless))}: a boolean or integer output can't "
+                "carry a gradient. Hook a module that returns it as a float, or use custom_backward."
+            )
         if self._ran_with_grad and not self.rewriter.gated and not complaints:
             sides = " or ".join(self.rewriter.functions)
             complaints.append(f"The hook had nothing to act on: no selected call has a {sides} that needs computing.")
@@ -179,25 +188,6 @@ class Hook(Session):
                 if not self._attached:
                     self._undo.close()
 
-    def _watch_for_bypasses(self, settings: contextlib.ExitStack) -> None:
-        """A selected module whose parameter gets a gradient, though it never ran, was used in some other way."""
-        self._bypassed: list[tuple[str, nn.Module]] = []
-        owners = Counter(id(p) for _, module in self._names.modules() for p in _torch.own_parameters(module).values())
-        for name, module in self._names.modules():
-            usable = [p for p in _torch.own_parameters(module).values() if p.requires_grad and owners[id(p)] == 1]
-            if usable and self.may_select(module) and type(module).forward is not nn.Module.forward:
-                if isinstance(usable[0], nn.Parameter) and not nn.parameter.is_lazy(usable[0]):
-                    self._on_first_gradient(usable[0], (name, module), settings)
-
-    def _on_first_gradient(self, parameter: nn.Parameter, item: Any, settings: contextlib.ExitStack) -> None:
-        def note(_: object) -> None:
-            if self._saw_forward and item not in self._bypassed and id(item[1]) not in self._ran:
-                self._bypassed.append(item)
-
-        self._saw_forward = False
-        note.__torch_unserializable__ = True  # type: ignore[attr-defined]
-        settings.enter_context(parameter.register_post_accumulate_grad_hook(note))
-
     # Modules that have no hook point: the owners of functions, and those made while running
 
     def _before_any(self, module: nn.Module, args: tuple[Any, ...]) -> Any:
@@ -207,17 +197,21 @@ class Hook(Session):
         pending: list[Any] = []
         at.global_calls.append((module, exits, pending))
         name = self._names.of(module, inside=bool(at.modules))
-        if name is None:
+        if name is None and not self._selector.functions:
             return None
         kwargs = _torch.hook_kwargs(sys._getframe(1))
         if self._selector.functions:
-            if not at.modules:
+            outermost = name is not None and not at.modules
+            if outermost:
                 functions.refuse_if_compiled(self._selector.terms[0].text)
             if takes_fast_path(module, (args, kwargs)):
                 exits.enter_context(functions.suspended())
-            elif not at.modules and not self._names.open_ended:
-                exits.enter_context(functions.following(self))
-        if id(module) in self._point_ids:
+            elif outermost and not at.recomputing:
+                exits.enter_context(functions.following(self))  # this may be a worker thread, with modes of its own
+                with _torch.unseen():
+                    at.inputs = {tensor.grad_fn for tensor in entries.tensors({"": (args, kwargs)}).values()}
+                at.outermost = module
+        if name is None or id(module) in self._point_ids:
             return None
         point = HookPoint(module, hooked=False)
         point.hooks = [self]
@@ -234,6 +228,9 @@ class Hook(Session):
             return None
         _, exits, pending = calls.pop()
         with exits:
+            if (at := self._at).outermost is module and all(call[0] is not module for call in calls):
+                inputs, at.inputs, at.outermost = at.inputs, set(), None
+                self.missed_functions.search(entries.tensors({"": result}).values(), inputs)
             for point, state in pending:
                 result = point.exit(state, result)
         return result
@@ -252,24 +249,29 @@ class Hook(Session):
         at, name = self._at, self._names.get(module) or ""
         if not at.modules and not at.recomputing:
             at.counts = at.runs = Counter()
-            self._saw_forward = True
-            aliases.unlink()
+            links.prune()
         self._bind_recomputations()
         at.modules.append((name, module))
-        self._ran.add(id(module))
+        self._missed_modules.ran.add(id(module))
         return None if skip else self._bind(name, name, module, None)
 
-    def exit_module(self, result: Any) -> None:
+    def exit_module(self) -> None:
         self._at.modules.pop()
         if not self._at.modules and not self._at.recomputing:
-            aliases.unlink(result)
+            links.prune()
 
-    def enter_function(self, kind: str) -> Binding | None:
+    @property
+    def follows_everything(self) -> bool:
+        return self._names.open_ended
+
+    def enter_function(self, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Binding | None:
         if kind in spellings.HIDDEN_IN and (self._at.modules or self._names.open_ended):
             self._fused.add(kind)
         if kind not in self._selector.functions or not self.is_listening():
             return None
         if not self._at.modules and not self._names.open_ended:
+            if functions.builds_graph(args, kwargs):
+                self.missed_functions.note_outside(kind)
             return None
         self._bind_recomputations()
         if not self._at.modules:
@@ -284,7 +286,14 @@ class Hook(Session):
         if not self._selector.selects(owner, module, index, function):
             return None
         self._ran_with_grad = self._ran_with_grad or torch.is_grad_enabled()
-        return Binding(self.rewriter, name, index, self._at.runs)
+        return Binding(self.rewriter, name, index, self._at.runs, self._supplies(owner, module, function))
+
+    def _supplies(self, owner: str, module: nn.Module | None, function: str | None) -> bool:
+        """A graph changes what the model may do with an output, so a function that may only watch must be aimed."""
+        if not self.rewriter.creates:
+            return False
+        is_rule = hasattr(self.rewriter.functions["grad_input"], "creates")
+        return is_rule or any(id(t) not in self._sweeping for t in self._selector.terms_for(owner, module, function))
 
     def bind_compiled(self, module: Any) -> Binding | None:
         name = self._names.get(module) or ""
@@ -293,9 +302,10 @@ class Hook(Session):
                 f"A hook on one call of {name!r} (an address with #) can't work under torch.compile, which may "
                 "split a forward into several graphs. Hook every call, or use gradtap.tap(x, grad=...)."
             )
-        self._ran.add(id(module))
-        self._saw_forward = True
-        return Binding(self.rewriter, name) if self._selector.selects(name, module, 0) else None
+        self._missed_modules.ran.add(id(module))
+        if not self._selector.selects(name, module, 0):
+            return None
+        return Binding(self.rewriter, name, supplies=self._supplies(name, module, None))
 
     # Recomputation
 
@@ -324,17 +334,10 @@ class Hook(Session):
         try:
             with (
                 self._attachments(),
+                links.apart(),
                 functions.following(self) if self._selector.functions else contextlib.nullcontext(),
             ):
                 yield
         finally:
             muted.depth = depth
             at.modules, at.counts, at.runs, at.recomputing, at.global_calls = before
-            if not at.recomputing:
-                aliases.unlink()
-
-
-_BYPASSED = (
-    "its parameters got a gradient all the same, so its parent uses them directly, as MultiheadAttention does with "
-    "out_proj, or calls its .forward(). Hook the parent instead."
-)

@@ -47,20 +47,32 @@ class GatedCall:
 
     def exit(self, result: Any) -> Any:
         crossing = self._crossing
+        self._take_back_parameters()
         if self._rerun is not None:
             rerun.running.reruns.remove(self._rerun)
-        self._undo()
+            with muted:
+                self._rerun.finish()
         try:
-            outputs = entries.entries({"output": result})
+            tensors = entries.tensors({"output": result})
+            outputs = {key: tensor for key, tensor in tensors.items() if entries.is_differentiable(tensor)}
             if crossing.params:
                 self._reach_other_uses(list(outputs.values()))
-            changes = crossing.exit(outputs)
+            changes = crossing.exit(outputs, returns_tensors=bool(tensors))
             # A list or dict that was passed in and is returned stays the same object.
             given = any(result is argument for argument in (*self.args, *self.kwargs.values()))
             return (entries.substitute if given else entries.replace)(result, lambda t: changes.get(id(t), t))
         finally:
             originals = {id(copy.tensor): copy.original for copy in crossing.copies}
             entries.substitute(self._given, lambda tensor: originals.get(id(tensor), tensor))
+
+    def _take_back_parameters(self) -> None:
+        if self._module is not None and self._crossing.params:
+            table = _torch.own_tensors(self._module)[0]
+            assigned = {
+                key: table.get(key) for key, alias in self._crossing.params.items() if table.get(key) is not alias
+            }
+            self._undo()
+            table.update(assigned)  # by the forward itself
 
     def _reach_other_uses(self, outputs: list[Tensor]) -> None:
         """Look for uses of the parameters that their aliases miss: in a recomputation, or by a kept reference."""
@@ -179,7 +191,7 @@ class HookPoint(Attachment):
             return result
         finally:
             for hook in state.hooks:
-                hook.exit_module(result)
+                hook.exit_module()
 
     def traced_enter(self, tensors: dict[str, Tensor], others: dict[str, Any], params: dict[str, Tensor]) -> Any:
         module = self.module()

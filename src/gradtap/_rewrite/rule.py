@@ -21,6 +21,7 @@ class Rule:
     apply: Callable[[LiveCall], Any]
     sides: tuple[str, ...] = _ANY_SIDE
     forward_values: tuple[str, ...] = ()
+    creates: bool = False  # whether it can give a gradient to an input that had none
 
     def __call__(self, call: Call) -> Any:
         if not isinstance(call, LiveCall):
@@ -66,4 +67,4 @@ class Rule:
                 found[key] = change(grad, key, call).to(spec.device, spec.dtype)
             return found
 
-        return Rule(text, apply, ("grad_input",), forward_values)
+        return Rule(text, apply, ("grad_input",), forward_values, creates=True)

@@ -1,16 +1,22 @@
 """Optimizers and `GradScaler`s, which nothing lists."""
 
+import dis
+import functools
 import gc
+import inspect
 import sys
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradtap._errors import GradtapError
-from gradtap._torch.stack import frames
+from gradtap._torch.internals import graph_task, unseen
+from gradtap._torch.nodes import name_of, saved_tensors
+from gradtap._torch.stack import frames, is_engine_frame
 
 SCALER_UPDATE = "amp_update_scale"  # the function that `GradScaler.update` calls, whether it skipped the step or not
 
@@ -24,58 +30,193 @@ class _Scalers:
     """Finds the live `GradScaler`s. Each holds a reference to its class, so the count of those tells when to look."""
 
     def __init__(self) -> None:
-        self._signature: list[int] = []
+        self._others: list[int] = []  # for each class, the references that are not from known instances
         self._found: list[weakref.ref[Any]] = []
 
     def __call__(self) -> list[Any]:
         classes = [torch.amp.GradScaler]
         for kind in classes:
             classes.extend(kind.__subclasses__())
-        signature = [sys.getrefcount(kind) for kind in classes]
-        if signature != self._signature or any(reference() is None for reference in self._found):
-            self._signature = signature
-            self._found = [weakref.ref(item) for item in gc.get_objects() if type(item) in classes]
-        return [scaler for reference in self._found if (scaler := reference()) is not None]
+        counts = [sys.getrefcount(kind) for kind in classes]
+        found = [scaler for reference in self._found if (scaler := reference()) is not None]
+        known = [sum(type(scaler) is kind for scaler in found) for kind in classes]
+        others = [count - instances for count, instances in zip(counts, known, strict=True)]
+        if len(others) != len(self._others) or any(now > was for now, was in zip(others, self._others, strict=True)):
+            found = [item for item in gc.get_referrers(*classes) if type(item) in classes]
+            self._found = [weakref.ref(scaler) for scaler in found]
+            others = [
+                n - sum(type(scaler) is kind for scaler in found) for n, kind in zip(counts, classes, strict=True)
+            ]
+        self._others = others
+        return found
 
 
 _scalers = _Scalers()
 
 
+_LINEAR = {"add", "sub", "neg", "div", "sum", "mean", "stack", "cat", "clone", "to_copy", "view", "squeeze", "select"}
+_UNKNOWN = (
+    "The loss ends in a product with a constant while a GradScaler is in use, and whether that constant is its scale "
+    "can't be told: PyTorch has freed it. Scale the loss in the function that calls backward, as in "
+    "scaler.scale(loss).backward(), or pass retain_graph=True."
+)
+_MIXED = "A GradScaler scaled only a part of this loss, so its gradients have no one scale. Scale the whole loss."
+_SEVERAL = "Several GradScalers with different scales are in use, and which one scaled this loss can't be told."
+_last: tuple[tuple[int, ...], Tensor | None] = ((), None)
+
+
 def loss_scale(roots: Sequence[Any]) -> Tensor | None:
-    """The factor of the `GradScaler` that scaled these roots, if one did. It has no global accessor."""
-    node = next((root.grad_fn for root in roots if isinstance(root, Tensor)), None)
-    for _ in range(3):  # the scaled loss may be divided by a number of micro-batches, say
-        edges = node.next_functions if node is not None else ()
-        if len(edges) != 2 or edges[1][0] is not None:
+    """The factor of the `GradScaler` that scaled these roots, if one did. Raises if that can't be told.
+
+    A scaler has no global accessor, and leaves only a product in the graph. That has the factor until it has run;
+    from then on the evidence is the code that called the backward.
+    """
+    global _last
+    key = (graph_task(), *map(id, roots))
+    known = _last
+    if key[0] < 0 or key != known[0]:
+        with unseen():
+            known = _last = key, _loss_scale([root.grad_fn for root in roots if isinstance(root, Tensor)])
+    return known[1]
+
+
+def _loss_scale(roots: list[Any]) -> Tensor | None:
+    products, covered = _last_products(roots)
+    factors = [saved_tensors(node) for node in products]
+    if products and all(factors):
+        places = {factor.data_ptr() for saved in factors for factor in saved if factor.numel() == 1}
+        if exact := [scaler for scaler in _in_use(_scalers()) if scaler._scale.data_ptr() in places]:
+            return _one_scale(exact, covered)
+    callers, origins = _callers(), []
+    for frame in callers:
+        origins.append(origin := _origin(frame.f_code, frame.f_lasti))
+        if origin.scales or "scale" in origin.names:
+            named = _nearest_scalers([frame], origin.names)
+            if named or (origin.scales and origin.certain):
+                return _one_scale(_in_use(named or _scalers()), covered or not products)
+        if not origin.from_argument:
             break
-        if node.name() == "MulBackward0":  # type: ignore[union-attr]
-            scales = [scaler._scale for scaler in _scalers() if getattr(scaler, "_scale", None) is not None]
-            if len(scales) > 1 and len({float(scale) for scale in scales}) > 1:
-                scales = _nearest_scales(scales)
-            return scales[0] if scales else None
-        node = edges[0][0]
+    if not (products and covered and origins) or all(factors) or not _in_use(_scalers()):
+        return None
+    # A trainer's plugin scales in one method, and calls backward in another.
+    if not origins[0].products and (owned := _nearest_scalers(callers[:3], None, only="self")):
+        return _one_scale(_in_use(owned), covered)
+    if sum(origin.products for origin in origins) >= len(products) or "scale" in callers[0].f_code.co_names:
+        return None  # the products are the code's own, or it scales other losses and not this one
+    if _in_use(_nearest_scalers(callers[: len(origins)], None)):
+        raise GradtapError(_UNKNOWN)
     return None
 
 
-def _nearest_scales(scales: list[Tensor]) -> list[Tensor]:
-    """Of several scalers' factors, those of the scalers that the code calling `backward` can name."""
+def _in_use(scalers: Iterable[Any]) -> list[Any]:
+    return [scaler for scaler in scalers if getattr(scaler, "_scale", None) is not None]
+
+
+def _one_scale(scalers: list[Any], covered: bool) -> Tensor | None:
+    if scalers and not covered:
+        raise GradtapError(_MIXED)
+    if len(scalers) > 1 and len({float(scaler._scale) for scaler in scalers}) > 1:
+        raise GradtapError(_SEVERAL)
+    return scalers[0]._scale if scalers else None
+
+
+def _last_products(roots: list[Any]) -> tuple[list[Any], bool]:
+    """The products with a constant among the linear ops that end the graph, and whether every path has one."""
+    products, covered = {}, True
+    pending, seen = [(root, False) for root in roots], set()
+    while pending:
+        node, passed = item = pending.pop()
+        if node is None or item in seen:
+            continue
+        seen.add(item)
+        name, parents = name_of(node), [parent for parent, _ in node.next_functions]
+        if name == "mul" and parents[1:] == [None]:
+            products[node] = passed = True
+        elif name not in _LINEAR and not (name == "mul" and None in parents):
+            covered = covered and passed
+            continue
+        pending += [(parent, passed) for parent in parents]
+    return list(products), covered
+
+
+def _callers() -> list[FrameType]:
+    """The code that started the outermost running backward, innermost first. On a GPU another thread has it."""
+    stack = list(frames(sys._getframe()))
     for start in (sys._getframe(), *sys._current_frames().values()):
-        stack = list(frames(start))
-        calls = [index for index, frame in enumerate(stack) if frame.f_code.co_name == "_engine_run_backward"]
-        for frame in stack[calls[-1] :] if calls else ():
-            near = list(frame.f_locals.values())
-            near += [
-                item
-                for owner in near
-                if isinstance(vars_ := getattr(owner, "__dict__", 0), dict)
-                for item in vars_.values()
-            ]
-            named = [item._scale for item in near if isinstance(item, torch.amp.GradScaler) and item._enabled]
-            if len({float(scale) for scale in named if scale is not None}) == 1:
-                return [scale for scale in named if scale is not None]
-    raise GradtapError(
-        "Several GradScalers with different scales are alive, and which one scaled this loss can't be told."
+        if any(map(is_engine_frame, other := list(frames(start)))):
+            stack = other[max(index for index, frame in enumerate(other) if is_engine_frame(frame)) :]
+            break
+    return [
+        frame
+        for frame in stack
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "gradtap")
+        and frame.f_code.co_name != "__torch_function__"
+    ]
+
+
+class _Origin(NamedTuple):
+    """What a function did to make the values that one of its statements uses."""
+
+    scales: bool  # it called a method named `scale`
+    certain: bool  # no branch was involved
+    products: int
+    names: frozenset[str]  # of the variables and attributes
+    from_argument: bool
+
+
+@functools.lru_cache(maxsize=256)
+def _origin(code: CodeType, position: int) -> _Origin:
+    """Reads the bytecode, since a prompt or `exec` leaves no source."""
+    statements: list[list[dis.Instruction]] = [[]]
+    for op in dis.get_instructions(code):
+        if op.offset <= position:
+            statements[-1].append(op)
+            if op.opname.startswith(("STORE_", "POP_TOP")) and op.offset < position:
+                statements.append([])
+    wanted: set[str] = set()
+    used: list[dis.Instruction] = []
+    certain = True  # that a statement ran, so that earlier assignments to its variable don't count
+    for statement in reversed(statements):
+        stored = _names(statement[-1:], "STORE_")[:1]
+        if statement is statements[-1] or wanted.intersection(stored):
+            wanted.difference_update(stored if certain else ())
+            wanted.update(_names(statement, "LOAD_"))
+            used += statement
+        certain = certain and not any(op.is_jump_target for op in statement)
+    methods = {op.argval for op in used if op.opname == "LOAD_METHOD" or "NULL|self" in op.argrepr}
+    products = sum(
+        op.opname.endswith("_MULTIPLY") or (op.opname == "BINARY_OP" and op.argrepr in ("*", "*=")) for op in used
     )
+    return _Origin(
+        scales="scale" in methods,
+        certain=certain,
+        products=products,
+        names=frozenset(_names(used, "LOAD_")),
+        from_argument=bool(wanted.intersection(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])),
+    )
+
+
+def _names(ops: Iterable[dis.Instruction], kind: str) -> list[str]:
+    values = [op.argval for op in ops if kind in op.opname and "CONST" not in op.opname]
+    return [name for v in values for name in (v if isinstance(v, tuple) else [v]) if isinstance(name, str)]
+
+
+def _nearest_scalers(stack: Sequence[FrameType], names: frozenset[str] | None, only: str = "") -> list[Any]:
+    """The scalers that the nearest frame with any can name: by these names if given, else as any attribute."""
+    for frame in stack:
+        local = frame.f_locals
+        variables = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
+        variables.update(local)
+        if type(local) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
+            local.clear()  # before Python 3.13 it is a copy, which would keep this step's tensors into the next
+        level = [value for name, value in variables.items() if (name == only if only else not names or name in names)]
+        for _ in range(4 if names else 2):
+            level = [value.__self__ if inspect.ismethod(value) else value for value in level]
+            if found := [value for value in level if issubclass(type(value), torch.amp.GradScaler)]:
+                return found
+            tables = [table for value in level if type(table := getattr(value, "__dict__", None)) is dict]
+            level = [value for table in tables for name, value in table.items() if not names or name in names]
+    return []
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -1,0 +1,122 @@
+"""The modes that follow the forward and the backward function of a `custom_backward`."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradtap import _torch
+from gradtap._calls import entries, functions
+from gradtap._calls.tracker import TensorTable
+from gradtap._errors import GradtapError
+from gradtap._ops.event import flatten
+from gradtap._rewrite import aliases
+from gradtap._rewrite.live import GradDict
+
+_NO_GRAD = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
+_VALUE_ONLY = frozenset({"detach", "data", "grad", "tensor"})
+_SHAPE_ONLY = frozenset(
+    [f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")]
+    + [f"new_{kind}" for kind in ("zeros", "ones", "empty", "full", "tensor")]
+)
+_FIRST_ONLY = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
+
+
+class Flow(TorchFunctionMode):
+    """The forward builds no graph, so this follows where one would go: in from strangers, and out by side exits."""
+
+    def __init__(self, known: Iterable[Tensor], inputs: Iterable[Tensor], params: Iterable[Tensor]) -> None:
+        """`inputs` and `params` are those that need a gradient."""
+        super().__init__()
+        self._carries: TensorTable[bool] = TensorTable()  # whether it would have had a graph
+        self._made: list[weakref.ref[Tensor]] = []
+        self._no_grad = 0
+        self._params = {id(parameter) for parameter in params}
+        self.captured: list[Tensor] = []  # tensors that need a gradient and were not given
+        self.used: set[int] = set()  # the parameters that any op took
+        for tensor in known:
+            self._carries.set(tensor, id(tensor) in self._params)
+        for tensor in inputs:
+            self._carries.set(tensor, True)
+            self._made.append(weakref.ref(tensor))
+
+    def survivors(self) -> list[Tensor]:
+        """The tensors that would have had a graph, and that something still holds."""
+        alive = (reference() for reference in self._made)
+        return [tensor for tensor in alive if tensor is not None and tensor.grad_fn is None]
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        kind = functions.spelling(func).kind
+        if kind == "set_grad_enabled":  # it is off already, so only the caller tells a block's start from its end
+            callers = zip(range(6), _torch.frames(sys._getframe()), strict=False)
+            self._no_grad += next((_NO_GRAD[frame.f_code] for _, frame in callers if frame.f_code in _NO_GRAD), 0)
+        outputs = flatten(args[:1] if kind == "setitem" else (result,), {})
+        inputs = flatten(args[:1], {}) if kind in _FIRST_ONLY else flatten(args, kwargs or {})
+        carries = False
+        if outputs and kind not in _SHAPE_ONLY:
+            self.used.update(self._params.intersection(map(id, inputs)))
+            for tensor in inputs if kind not in _VALUE_ONLY and not self._no_grad else ():
+                if self._carries.get(tensor) is None and tensor.requires_grad and all(tensor is not t for t in outputs):
+                    self.captured.append(tensor)
+                    self._carries.set(tensor, True)
+                carries = carries or bool(self._carries.get(tensor))
+        for tensor in outputs:
+            before, is_new = self._carries.get(tensor), all(tensor is not other for other in inputs)
+            if not before and (is_new or before is not None):  # a buffer that is written in place stays a stranger
+                self._carries.set(tensor, carries and entries.is_differentiable(tensor))
+                if self._carries.get(tensor):
+                    self._made.append(weakref.ref(tensor))
+        return result
+
+
+_CUTS = frozenset({"detach", "data", "item", "numpy", "tolist", "tensor", "__array__", "__float__"})
+
+
+class Guard(TorchFunctionMode):
+    """Lets a backward function leave torch though its tensors require gradients, and notes that it did."""
+
+    def __init__(self, name: str, connected: bool) -> None:
+        super().__init__()
+        self._name, self._connected = name, connected
+        self._trusted = False
+        self.cut = ""
+
+    def trusting(self, job: Callable[[], GradDict]) -> GradDict:
+        """Run gradtap's own code, which keeps the graph whole."""
+        self._trusted = True
+        try:
+            return job()
+        finally:
+            self._trusted = False
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        spelled = functions.spelling(func)
+        if not any(tensor.requires_grad for tensor in flatten(args, kwargs)):
+            return func(*args, **kwargs)
+        if not (self._connected or self._trusted):  # what the forward kept for this function is a constant here
+            args, kwargs = entries.replace((args, kwargs), _constant_if_kept)
+        if spelled.kind in ("numpy", "__array__", "__float__"):
+            args = (args[0].detach(), *args[1:])
+        if self._connected and not self._trusted and not _torch.in_function_forward():
+            if func in (Tensor.backward, torch.autograd.backward):
+                raise GradtapError(
+                    f"The custom backward of {self._name} calls .backward(), which can't give a second derivative "
+                    "(create_graph=True, or torch.func). Use call.vjp(), or torch.autograd.grad with create_graph=True."
+                )
+            if func is torch.autograd.grad and not kwargs.get("create_graph"):
+                self.cut = "autograd.grad without create_graph=True"
+            elif spelled.kind in _CUTS:
+                self.cut = spelled.name
+            elif not torch.is_grad_enabled() and not spelled.attribute:
+                self.cut = "no_grad"
+        return func(*args, **kwargs)
+
+
+def _constant_if_kept(tensor: Tensor) -> Tensor:
+    return tensor.detach() if aliases.is_side_exit(tensor.grad_fn) else tensor
