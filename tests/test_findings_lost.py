@@ -114,6 +114,29 @@ def test_a_custom_backward_that_returns_none():
     assert only(diagnose(model), "cut").line == line_marked("here")
 
 
+def test_none_is_no_cut_where_another_input_carries_the_gradient():
+    class Routed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, scores, weights):
+            return weights * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 0, None  # as when a router is sure of every token
+
+    assert not problems(diagnose(between(lambda h: Routed.apply(h, h.softmax(-1)))))
+
+
+def test_lines_that_lose_the_same_parameters_are_one_finding():
+    def choose(h):
+        best = h.argmax(-1)  # one
+        valid = h > 0  # other
+        return torch.eye(4)[best] * valid
+
+    finding = only(diagnose(between(choose)), "cut")
+    assert all(f".py:{line}:" in finding.message for line in (line_marked("one"), line_marked("other")))
+
+
 def test_cuts_that_look_meant_are_notes_and_logging_is_nothing():
     log = []
 

@@ -123,10 +123,15 @@ class Lost:
         for cut, names in behind.items():
             best.update({name: min(_rank(cut), best.get(name, 9)) for name in names if name not in self._connected})
         by_site: dict[Site | None, FindingRecord] = {}
+        by_loss: dict[tuple[str, ...], FindingRecord] = {}
         for cut in sorted(behind, key=_rank):
             lost = [name for name in behind[cut] if best.get(name) == _rank(cut)]
-            if lost:
-                by_site.setdefault(cut.site, self._cut(cut, reached[cut][-1], lost))
+            if not lost or cut.site in by_site:
+                continue
+            if (same := by_loss.get(tuple(lost))) is None:
+                by_site[cut.site] = by_loss[tuple(lost)] = self._cut(cut, reached[cut][-1], lost)
+            elif cut.site is not None and ("also cut at", cut.site) not in same.related:
+                same.related.append(("also cut at", cut.site))
         for cut, names in behind.items():
             if names and self._is_worth_a_note(cut) and not any(name in best for name in names):
                 cause = (
@@ -203,8 +208,11 @@ class Lost:
                 if not any(backward.totals[value].norm for value in step.received if value in backward.totals):
                     continue
                 sent = {flow.value for flow in step.sent if flow.stats.norm != 0 or op.kind == "Function"}
-                blocked = [slot for slot in self._state.sent_to.get(step.op, ()) if slot.value not in sent]
-                stopped = [name for name in self._named(self._lineages.upstream(blocked)[0]) if name in still]
+                operands = self._state.sent_to.get(step.op, ())
+                leaves = self._lineages.upstream(slot for slot in operands if slot.value not in sent)[0]
+                if leaves:  # a custom backward may send all of a parameter's gradient by another of its inputs
+                    leaves -= self._lineages.upstream(slot for slot in operands if slot.value in sent)[0]
+                stopped = [name for name in self._named(leaves) if name in still]
                 if stopped and (op.kind != "div" or op.facts.get("rounds")):
                     cause, mend = (
                         f"{op.name} is flat almost everywhere, so it sends back a gradient of zero.",
