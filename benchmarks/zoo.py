@@ -22,13 +22,17 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from twin import check, check_rewrite, outcome
 
 # A clone regroups the sums of the backward, so the twin agrees to rounding: relative to a tensor's largest entry.
-TOLERANCES = {"": {"rtol": 1e-4, "floor": 1e-7}, "autocast": {"rtol": 5e-2}, "bfloat16": {"rtol": 5e-2}}
+TOLERANCES = {"": {"rtol": 1e-4, "noise": 1e-6}, "autocast": {"rtol": 5e-2}, "bfloat16": {"rtol": 5e-2}}
+
+
+def precision(animal):
+    return torch.autocast("cpu", torch.bfloat16, enabled=animal.precision == "autocast")
 
 
 def training_step(animal):
     def step(model):
         np.random.seed(0)  # speech models draw their masks with NumPy
-        with torch.autocast("cpu", torch.bfloat16, enabled=animal.precision == "autocast"):
+        with precision(animal):
             loss = animal.loss(model)
         loss.backward()
         return loss
@@ -87,8 +91,15 @@ def examine(animal):
     if animal.checkpointing:
         enable_checkpointing(model, reentrant=animal.checkpointing == "reentrant")
     step, tolerance = training_step(animal), TOLERANCES[animal.precision]
+    # Many models start with layers of zeros, behind which every gradient is zero and any check would pass.
+    with gradtap.trace(model, keep="stats", verify=True) as first:
+        step(model)
+        torch.optim.Adam(model.parameters(), lr=1e-3).step()
+    model.zero_grad()
+    with torch.no_grad(), precision(animal):  # a model that keeps part of its last graph can't be copied
+        animal.loss(model)
     t = check(copy.deepcopy(model), step, **tolerance)
-    alarms = [str(finding) for finding in t.findings if finding.severity != "note"]
+    alarms = [str(finding) for finding in (*first.findings, *t.findings) if finding.severity != "note"]
     assert not alarms, "\n".join(alarms)
     check_rewrite(model, step, to_rewrite(model, t), **tolerance)
     return len(t.calls), native_hooks(model, step, t)

@@ -81,6 +81,7 @@ def without_recomputation():
 class TwinCall:
     name: str | None  # None for a module that is not part of the model
     kind: str
+    parent: "TwinCall | None"
     grad_inputs: dict = dataclasses.field(default_factory=dict)
     grad_outputs: dict = dataclasses.field(default_factory=dict)
     grad_params: dict = dataclasses.field(default_factory=dict)
@@ -101,8 +102,8 @@ class Twin(TorchFunctionMode):
     """Use as `with Twin(model) as twin: step(twin.model)`.
 
     An input that a call returns untouched stays the caller's own tensor. To tell its later uses from the earlier
-    ones, the mode then hands every op a clone in its place. An input that a call writes to, and does not return,
-    is written back to the caller's tensor.
+    ones, the mode then hands every op a clone in its place. So it does for an output that was also put aside, as by
+    a forward hook. An input that a call writes to, and does not return, is written back to the caller's tensor.
     """
 
     def __init__(self, model):
@@ -154,7 +155,7 @@ class Twin(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def enter(self, name, module, args, kwargs):
-        call = TwinCall(name, type(module).__name__)
+        call = TwinCall(name, type(module).__name__, self.stack[-1][0] if self.stack else None)
         self.calls.append(call)
         clones = {}
 
@@ -191,6 +192,8 @@ class Twin(TorchFunctionMode):
                     current = self.current(original)
                     self.stand_ins[id(current)] = (current, done[key])
                     done[key] = original
+                elif not tensor.is_leaf:
+                    self.stand_ins[key] = (self.current(tensor), done[key])
             return done.get(key, tensor)
 
         cloned = mapped(result, clone)
@@ -220,13 +223,25 @@ def assert_same_gradient(got, expected, label, *, rtol=1e-5, floor=0.0):
     torch.testing.assert_close(got, expected, rtol=rtol, atol=rtol * size + floor, msg=lambda text: f"{label}: {text}")
 
 
-def assert_matches(trace, twin, **tolerance):
+def largest(grads):
+    return max((grad.to_dense().abs().max().item() for grad in grads if grad is not None and grad.numel()), default=0)
+
+
+def assert_matches(trace, twin, *, noise=0.0, floor=0.0, **tolerance):
+    """A gradient that cancels to nothing, as a bias's before a norm does, is rounding alone.
+
+    So each may be off by `noise` times the largest gradient of its call, or of the outputs of the call around it.
+    """
     registered = {name for name, _ in twin.model.named_modules()}
     calls = [call for call in trace.calls if call.module is not None]
     names = [call.name if call.name in registered else type(call.module).__name__ for call in calls]
     assert names == [call.kind if call.name is None else call.name for call in twin.calls]
     for call, expected in zip(calls, twin.calls, strict=True):
-        for side in ("grad_outputs", "grad_inputs", "grad_params"):
+        sides = ("grad_outputs", "grad_inputs", "grad_params")
+        near = [*(getattr(expected, side) for side in sides), (expected.parent or expected).grad_outputs]
+        size = largest(grad for grads in near for grad in grads.values()) if noise else 0
+        tolerance["floor"] = floor + noise * size
+        for side in sides:
             got, wanted = getattr(call, side), getattr(expected, side)
             assert list(got) == list(wanted), f"{side} of {call.address!r}"
             for key in got:
@@ -303,7 +318,7 @@ def bend_both_sides(module):
     module.register_forward_hook(leave)
 
 
-def check_rewrite(model, step, names, **tolerance):
+def check_rewrite(model, step, names, *, noise=0.0, **tolerance):
     """Hook both sides of these modules, and hold the result against a copy with a plain Function on each side."""
     import gradtap
 
@@ -319,5 +334,6 @@ def check_rewrite(model, step, names, **tolerance):
     assert handle.count >= 2 * len(names)
     with without_recomputation():
         torch.testing.assert_close(loss, outcome(twin, step)[0])
+    tolerance["floor"] = noise * largest(parameter.grad for parameter in twin.parameters())
     for (name, got), expected in zip(hooked.named_parameters(), twin.parameters(), strict=True):
         assert_same_gradient(got.grad, expected.grad, f"after a rewrite, the gradient of {name}", **tolerance)
