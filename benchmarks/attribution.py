@@ -2,11 +2,13 @@
 
     python benchmarks/attribution.py [images] [text] [time] [--pictures DIR]
 
-It needs timm, torchvision, transformers, scikit-image, captum and zennit, and downloads two pretrained models.
+It needs timm, torchvision, transformers, scikit-image, captum and zennit, and downloads two pretrained models. It takes
+about ten minutes on one core.
 """
 
 import argparse
 import functools
+import random
 import statistics
 import time
 import warnings
@@ -22,6 +24,16 @@ IMAGE_MODEL = "resnet18.a1_in1k"
 TEXT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PHOTOGRAPHS = ["chelsea", "coffee", "astronaut", "rocket", "stereo_motorcycle"]
 PATCH, STEPS = 16, 14
+TIMED = [  # model, batch, method, rounds
+    ("ResNet-18", 1, "guided", 41),
+    ("ResNet-18", 8, "guided", 15),
+    ("ResNet-18", 1, "gradcam", 41),
+    ("ResNet-18", 8, "gradcam", 15),
+    ("VGG-11", 1, "deeplift", 15),
+    ("ResNet-18", 1, "lrp", 15),
+    ("ResNet-18", 1, "lrp-epsilon-plus", 15),
+    ("ResNet-18", 1, "lrp-gamma", 15),
+]
 
 # Written by a language model for this benchmark. They need no labels: the target is the predicted class.
 SENTENCES = [
@@ -157,61 +169,76 @@ def text(pictures):
     report(f"{TEXT_MODEL}, {len(rows)} sentences", dict(zip(methods, zip(*rows, strict=True), strict=True)))
 
 
-def ratios(jobs, rounds=25):
-    """Each job's time over the first's: the median of the ratios within each interleaved round, after a warm-up."""
-    times = {name: [] for name in jobs}
+def ratios(jobs, rounds):
+    """Each job's time over that of "plain": the quartiles over shuffled rounds, after one to warm up."""
+    times, order = {name: [] for name in jobs}, random.Random(0)
     for _ in range(rounds + 1):
-        for name, job in jobs.items():
+        for name in order.sample(list(jobs), len(jobs)):
             start = time.process_time()
-            job()
+            jobs[name]()
             times[name].append(time.process_time() - start)
     plain = times.pop("plain")[1:]
-    found = {name: statistics.median(a / b for a, b in zip(own[1:], plain, strict=True)) for name, own in times.items()}
-    return statistics.median(plain), found
+    cells = {}
+    for name, own in times.items():
+        low, median, high = statistics.quantiles([a / b for a, b in zip(own[1:], plain, strict=True)])
+        cells[name] = f"{median:.2f} ({low:.2f}–{high:.2f})"
+    return statistics.median(plain), cells
+
+
+def peer(method, model, x):
+    """The library that has this method, and its call for the same result."""
+    from captum import attr
+    from zennit import attribution, composites, rules, torchvision, types
+
+    def grad_cam():
+        coarse = attr.LayerGradCam(model, model.layer4).attribute(x, 0, relu_attributions=True)
+        return attr.LayerAttribution.interpolate(coarse, x.shape[2:], "bilinear")
+
+    def lrp():
+        with attribution.Gradient(model, composite) as attributor:
+            return attributor(x, torch.eye(1, 1000))
+
+    captum = {
+        "guided": lambda: attr.GuidedBackprop(model).attribute(x, 0),
+        "gradcam": grad_cam,
+        "deeplift": lambda: attr.DeepLift(model).attribute(x, target=0),
+    }
+    if method in captum:
+        return "Captum", captum[method]
+    canonizers = [torchvision.ResNetCanonizer()]
+    if method == "lrp-epsilon-plus":
+        composite = composites.EpsilonPlus(canonizers=canonizers)
+    else:
+        layers = [(types.Linear, rules.Gamma() if method == "lrp-gamma" else rules.Epsilon())]
+        composite = composites.LayerMapComposite(composites.layer_map_base() + layers, canonizers=canonizers)
+    return "Zennit", lrp
+
+
+def plain_gradient(model, x):
+    leaf = x.clone().requires_grad_()
+    return torch.autograd.grad(model(leaf)[:, 0].sum(), leaf)
 
 
 def timing(_):
     import torchvision
-    from captum import attr
-    from zennit import attribution, composites
-    from zennit.torchvision import ResNetCanonizer
 
-    x = torch.randn(1, 3, 224, 224)
-    resnet, vgg = torchvision.models.resnet18().eval(), torchvision.models.vgg11().eval()
-    for module in vgg.modules():
+    models = {"ResNet-18": torchvision.models.resnet18().eval(), "VGG-11": torchvision.models.vgg11().eval()}
+    for module in models["VGG-11"].modules():
         if isinstance(module, nn.ReLU):
             module.inplace = False  # for Captum's DeepLIFT
-
-    def plain(model):
-        leaf = x.clone().requires_grad_()
-        return torch.autograd.grad(model(leaf)[0, 0], leaf)
-
-    def zennit(composite):
-        def job():
-            with attribution.Gradient(resnet, composite) as attributor:
-                return attributor(x, torch.eye(1, 1000))
-
-        return job
-
-    canonizers = [ResNetCanonizer()]
-    cases = [
-        (resnet, "guided", "Captum", lambda: attr.GuidedBackprop(resnet).attribute(x, 0)),
-        (resnet, "gradcam", "Captum", lambda: attr.LayerGradCam(resnet, resnet.layer4).attribute(x, 0)),
-        (vgg, "deeplift", "Captum", lambda: attr.DeepLift(vgg).attribute(x, target=0)),
-        (resnet, "lrp-epsilon-plus", "Zennit", zennit(composites.EpsilonPlus(canonizers=canonizers))),
-    ]
     warnings.filterwarnings("ignore", module="captum")
-    print("\n| Model | Method | Plain gradient | gradtap | Peer |\n|---|---|---|---|---|")
-    for model, method, peer, theirs in cases:
+    print("\n| Model | Batch | Method | Plain gradient | gradtap | Peer |\n|---|---|---|---|---|---|")
+    for name, batch, method, rounds in TIMED:
+        model, x = models[name], torch.randn(batch, 3, 224, 224)
         layer = "layer4" if method == "gradcam" else None  # as Captum is told
+        library, theirs = peer(method, model, x)
         jobs = {
-            "plain": functools.partial(plain, model),
+            "plain": functools.partial(plain_gradient, model, x),
             "ours": functools.partial(gradtap.attribute, model, x, 0, method=method, layer=layer),
             "theirs": theirs,
         }
-        base, found = ratios(jobs)
-        cells = [type(model).__name__, method, f"{base * 1e3:.0f} ms", f"{found['ours']:.2f}×"]
-        print(f"| {' | '.join(cells)} | {peer} {found['theirs']:.2f}× |")
+        base, cells = ratios(jobs, rounds)
+        print(f"| {name} | {batch} | {method} | {base * 1e3:.0f} ms | {cells['ours']} | {library} {cells['theirs']} |")
 
 
 def main():

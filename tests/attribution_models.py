@@ -85,6 +85,17 @@ def residual_net(*, in_place):
     return ready(Net(forward, **convs, **norms, relu=nn.ReLU(in_place), head=nn.Linear(5, 4)))
 
 
+def text_model(prepare=lambda ids: ids):
+    def forward(self, ids, mask=None):
+        x = self.embed(prepare(ids))
+        return self.head((x if mask is None else x * mask[..., None]).tanh().sum(1))
+
+    return ready(Net(forward, embed=nn.Embedding(20, 5), head=nn.Linear(5, 3)))
+
+
+IDS = torch.tensor([[3, 4, 4, 9], [7, 1, 2, 0]])
+
+
 def dense_net():
     """A DenseNet's pattern, for where torchvision is missing: each layer norms and reads all the maps before it."""
 

@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 import torch
-from attribution_models import Net, around, convnet, optional, randn, ready, residual_net
+from attribution_models import IDS, Net, around, convnet, optional, randn, ready, residual_net, text_model
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -22,17 +22,6 @@ from gradtap._attribution.methods import NAMES
 
 def images():
     return randn(2, 3, 12, 12)
-
-
-def text_model(prepare=lambda ids: ids):
-    def forward(self, ids, mask=None):
-        x = self.embed(prepare(ids))
-        return self.head((x if mask is None else x * mask[..., None]).tanh().sum(1))
-
-    return ready(Net(forward, embed=nn.Embedding(20, 5), head=nn.Linear(5, 3)))
-
-
-IDS = torch.tensor([[3, 4, 4, 9], [7, 1, 2, 0]])
 
 
 def test_the_core_does_not_import_attribution():
@@ -129,40 +118,6 @@ def test_the_target_function_gets_rules_too():
     assert probe.weight.grad is None
 
 
-@pytest.mark.parametrize("method", ["gradient", "deeplift", "lrp"])
-def test_a_token_gets_the_sum_over_its_embedding(method):
-    model, mask = text_model(), IDS.ne(0).long()
-    values = attribute(model, {"ids": IDS, "mask": mask}, 1, method=method).values
-    vectors, plain = model.embed(IDS).detach(), copy.deepcopy(model)
-    plain.embed = nn.Identity().eval()
-    expected = attribute(plain, (vectors, mask), 1, method=method).values[0]
-    assert torch.allclose(values["ids"], (expected * vectors if method == "gradient" else expected).sum(-1))
-    assert values["mask"] is None
-
-
-@pytest.mark.parametrize(
-    "prepare",
-    [
-        lambda ids: ids.T.contiguous().int().T.flip(1),
-        lambda ids: ids.view(-1)[None].reshape(2, 4) + 0,
-        lambda ids: torch.cat([torch.ones(2, 1, dtype=torch.long), ids], 1),
-    ],
-)
-def test_tokens_are_followed_to_the_embedding(prepare):
-    model, plain = text_model(prepare), text_model()
-    plain.load_state_dict(model.state_dict())
-    ours, theirs = (attribute(each, IDS, 1, method="deeplift") for each in (model, plain))
-    assert torch.allclose(ours.values, theirs.values)
-    assert ours.residual.abs().max() < 1e-12
-
-
-def test_a_baseline_of_token_ids():
-    model, baseline = text_model(), torch.tensor([[3, 0, 0, 9]] * 2)
-    result = attribute(model, IDS, 1, method="deeplift", baseline=baseline)
-    assert torch.equal(result.values == 0, baseline == IDS)
-    assert torch.allclose(result.values.sum(1), (model(IDS) - model(baseline))[:, 1])
-
-
 @pytest.mark.parametrize("method", ["deeplift", "lrp-epsilon-plus"])
 def test_a_layer_gets_what_passes_through_it(method):
     model, x = residual_net(in_place=True), images()
@@ -196,6 +151,21 @@ def test_gradcam_takes_only_feature_maps(tmp_path):
             attribute(model, x, 1, method="gradcam", layer=layer)
         with pytest.raises(GradtapError, match=r"Plot \.values yourself"):
             attribute(model, x, 1, method="attnlrp", layer=layer).save(tmp_path / "map.png")
+
+
+def test_gradcam_is_not_misled_by_attention_over_as_many_tokens_as_the_grid_is_wide():
+    def forward(self, x):
+        rows = self.conv(x).mean(3).mT.unsqueeze(1)
+        return self.head((self.softmax(rows @ rows.mT) @ rows).flatten(1))
+
+    model = ready(Net(forward, conv=nn.Conv2d(3, 8, 4, 4), softmax=nn.Softmax(-1), head=nn.Linear(24, 3)))
+    assert "at 'conv'" in repr(attribute(model, images(), 1, method="gradcam"))
+
+
+def test_gradcam_takes_the_joined_branches_of_a_last_block():
+    block = Net(lambda self, x: torch.cat([self.a(x), self.b(x)], 1), a=nn.Conv2d(3, 2, 1), b=nn.Conv2d(3, 4, 1))
+    model = ready(Net(lambda self, x: self.block(x).mean((2, 3)), block=block))
+    assert "at 'block'" in repr(attribute(model, images(), 1, method="gradcam"))
 
 
 def test_a_result_can_be_pickled():

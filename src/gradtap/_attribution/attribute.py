@@ -121,6 +121,12 @@ def _result(method: Method, given: Inputs, run: Forward, reference: Forward | No
         found, absorbed, residual = values.accounted(method, given, run, reference)
         form = given.form if run.layer_name is None else run.layer_form
     at_inputs = form is given.form
+    lost = [name for name, of in run.mode.tokens.lost.items() if at_inputs and any(found[at] is not None for at in of)]
+    if lost:
+        warn(
+            f"The token ids also reach {listed(lost)}, by a way that credits no single token, and their values leave "
+            "that out. Pass layer= with a module after the embeddings."
+        )
     return Attribution(
         entries.fill(form, found),
         absorbed,

@@ -57,7 +57,7 @@ class Forward:
             else:
                 copy = value.clone()
                 if is_ids(copy):
-                    self.numbers[at] = mode.tokens.add(copy)
+                    self.numbers[at] = mode.tokens.add(copy, at)
             given.append(copy)
         with self._attached():
             self.scores = scores_of(inputs.call(self._model, given), self._target)

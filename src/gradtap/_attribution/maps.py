@@ -12,8 +12,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional as F
 
 from gradtap import _torch
-from gradtap._attribution.families import CONVOLUTIONS
+from gradtap._attribution.families import CONVOLUTIONS, SPATIAL
 from gradtap._rewrite.override import Keeper, Kept
+
+SHAPING = SPATIAL | {"cat", "pixel_shuffle", "pixel_unshuffle"}  # the last three only turn maps into maps
 
 
 class Candidate(NamedTuple):
@@ -25,36 +27,35 @@ class Candidate(NamedTuple):
 class Maps:
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
-        self._grids: set[torch.Size] = set()  # each space that some op took as one
+        self._shapes: set[torch.Size] = set()  # each that some op took or gave as maps
         self._axes = 0  # of the last convolution's output
-        self._candidates: dict[torch.Size, Candidate] = {}  # the last for each space, in forward order
+        self._candidates: dict[torch.Size, Candidate] = {}  # the last of each shape, in forward order
 
     def note_op(self, kind: str, operand: Tensor, output: Tensor) -> None:
-        self._grids.add(output.shape[2:])
+        if kind in SPATIAL or operand.shape in self._shapes:
+            self._shapes.update((operand.shape, output.shape))
         if kind in CONVOLUTIONS:
             self._axes = output.ndim
-        else:
-            self._grids.add(operand.shape[2:])
 
     def note_output(self, name: str, output: Tensor) -> Tensor:
         """Remember a module's output as a layer for Grad-CAM. The model must go on with the tensor returned."""
         with _torch.unseen(grad=True):
-            space = output.shape[2:]
-            if output.requires_grad and output.ndim == self._axes and space.numel() > 1:
+            shape = output.shape
+            if output.requires_grad and output.ndim == self._axes and shape[2:].numel() > 1:
                 if _torch.base(output) is not None:  # a view's node would be skipped after a write
                     output = output.clone()
-                self._candidates.pop(space, None)
-                self._candidates[space] = Candidate(name, get_gradient_edge(output), self._keeper.keep(output))
+                self._candidates.pop(shape, None)
+                self._candidates[shape] = Candidate(name, get_gradient_edge(output), self._keeper.keep(output))
         return output
 
     @property
     def last(self) -> Candidate | None:
-        return next((each for space, each in reversed(self._candidates.items()) if space in self._grids), None)
+        return next((each for shape, each in reversed(self._candidates.items()) if shape in self._shapes), None)
 
     def lie_over(self, maps: Tensor, given: Tensor) -> bool:
         if not (given.is_floating_point() and 3 <= maps.ndim == given.ndim <= 5 and len(maps) == len(given)):
             return False
-        return maps.shape[2:] in self._grids or (maps.ndim > 3 and _in_proportion(maps.shape[2:], given.shape[2:]))
+        return maps.shape in self._shapes or (maps.ndim > 3 and _in_proportion(maps.shape[2:], given.shape[2:]))
 
 
 def _in_proportion(small: torch.Size, large: torch.Size) -> bool:

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from gradtap import _torch
 from gradtap._attribution.coverage import Coverage
-from gradtap._attribution.families import CONVOLUTIONS, MOVES, SPATIAL, Family, family_of
+from gradtap._attribution.families import CONVOLUTIONS, MOVES, Family, family_of
 from gradtap._attribution.lineage import Lineage
-from gradtap._attribution.maps import Maps
+from gradtap._attribution.maps import SHAPING, Maps
 from gradtap._attribution.methods import Method
 from gradtap._attribution.op import Grads, Op, Rule, widened
 from gradtap._attribution.opened import OPENERS
@@ -73,7 +73,7 @@ class RuleMode(TorchFunctionMode):
         if muted.depth:  # a hook's gates
             return self._ordinary(func, args, kwargs, None)
         result = self._call(func, kind, args, kwargs, tensors, writes)
-        if kind in SPATIAL:
+        if kind in SHAPING:
             self.maps.note_op(kind, tensors[0], result[0] if isinstance(result, tuple) else result)
         return result
 
@@ -88,7 +88,7 @@ class RuleMode(TorchFunctionMode):
             args, kwargs = entries.replace((args, kwargs), lambda t: t.detach() if self._is_foreign(t) else t)
             tensors = flatten(args, kwargs)
         if all(foreign):
-            return self._on_constants(func, kind, args, kwargs)
+            return self._on_constants(func, kind, name, args, kwargs)
         if self.method.table is None:
             return self._ordinary(func, args, kwargs, None)
         if kind in ("grad", "backward"):
@@ -113,11 +113,11 @@ class RuleMode(TorchFunctionMode):
         self.coverage.note_op(start, uncovered)
         return result
 
-    def _on_constants(self, func: Any, kind: str, args: Any, kwargs: Any) -> Any:
+    def _on_constants(self, func: Any, kind: str, name: str, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         if not self.tokens.count:
             return result
-        numbers = self.tokens.looked_up(kind, args, kwargs)
+        numbers = self.tokens.looked_up(kind, name, args, kwargs)
         if numbers is None:
             self.tokens.follow(func, kind, args, kwargs, result)
             return result

@@ -1,13 +1,16 @@
 """Follows integer inputs to their embeddings, so that each embedded vector is credited to its token."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from gradtap import _torch
 from gradtap._attribution.families import CASTS, JOINS, MOVES
+from gradtap._calls import functions
 from gradtap._calls.tracker import TensorTable
+from gradtap._ops.event import flatten
 
 # Position ids also derive from token ids, but through a comparison, so they are not followed.
 _RECODINGS = CASTS | {"detach", "add", "sub", "remainder", "clamp", "masked_fill"}
@@ -19,47 +22,83 @@ class Tokens:
 
     def __init__(self) -> None:
         self.count = 0
+        self.lost: dict[str, frozenset[int]] = {}  # lookups that have no numbers, and the inputs that they depend on
         self._numbers: TensorTable[Tensor] = TensorTable()
+        self._sources: TensorTable[frozenset[int]] = TensorTable()  # positions of inputs, through any arithmetic
 
-    def add(self, ids: Tensor) -> Tensor:
+    def add(self, ids: Tensor, position: int) -> Tensor:
         numbers = torch.arange(self.count, self.count + ids.numel(), device=ids.device).view(ids.shape)
         self.count += ids.numel()
         self._numbers.set(ids, numbers)
+        self._sources.set(ids, frozenset({position}))
         return numbers
 
-    def looked_up(self, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    def looked_up(self, kind: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """The numbers of the tokens that this call embeds, if it does."""
         ids = None
-        if kind == "embedding":
+        if kind in ("embedding", "embedding_bag", "one_hot"):
             ids = next((part for part in (*args, *kwargs.values()) if _is_integer(part)), None)
         elif kind == "index" and args[0].ndim == 2 and args[0].is_floating_point() and not args[0].requires_grad:
             ids = args[1]
-        return self._numbers.get(ids) if _is_integer(ids) else None
+        if not _is_integer(ids):
+            return None
+        numbers = self._numbers.get(ids) if kind in ("embedding", "index") else None
+        if numbers is None and (sources := self._sources.get(ids)):
+            self.lost[name] = sources
+        return numbers
 
     def follow(self, function: Callable[..., Any], kind: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        result = args[0] if kind == "setitem" else result
         outputs = result if isinstance(result, tuple | list) else [result]
-        if not args or not outputs or not _is_integer(outputs[0]):
+        if not args or not outputs or not _is_integer(outputs[0]) or kind.endswith("_like") or kind.startswith("new_"):
             return
-        moved: Any = None
-        if kind in JOINS:
-            parts = [self._numbers.get(part) for part in args[0]]
-            if any(part is not None for part in parts):
-                blanks = (torch.full_like(part, NO_TOKEN, dtype=torch.long) for part in args[0])
-                filled = [blank if part is None else part for part, blank in zip(parts, blanks, strict=True)]
-                moved = function(filled, *args[1:], **kwargs)
-        elif isinstance(args[0], Tensor) and (numbers := self._numbers.get(args[0])) is not None:
-            if kind in _RECODINGS:
-                moved = numbers.to(result.device).expand_as(result)
-            elif kind in MOVES and result is not args[0]:
-                moved = function(numbers.contiguous() if kind == "view" else numbers, *args[1:], **kwargs)
-            elif kind in MOVES and numbers.shape != result.shape:  # squeeze_ and its like
-                moved = function(numbers.clone(), *args[1:], **kwargs)
-        if moved is not None:
+        operands = flatten(args, kwargs)[: 1 if kind in CASTS or kind.endswith("_as") else None]
+        sources = frozenset[int]().union(*(self._sources.get(operand) or () for operand in operands))
+        if not sources:
+            return
+        for output in filter(_is_integer, outputs):
+            self._sources.set(output, sources)
+        if result is args[0] and (base := _torch.base(result)) is not None:  # written through a view
+            self._sources.set(base, sources | (self._sources.get(base) or frozenset()))
+        if (moved := self._moved(function, kind, args, kwargs, outputs[0])) is not None:
             for output, part in zip(outputs, moved if isinstance(moved, tuple | list) else [moved], strict=True):
                 self._numbers.set(output, part)
 
+    def _moved(self, function: Callable[..., Any], kind: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> Any:
+        if kind in JOINS:
+            parts = self._numbered(args[0], result)
+            return parts and function(parts, *args[1:], **kwargs)
+        if kind == "where" and len(named := list(functions.bind(function, args, kwargs).values())) == 3:
+            parts = self._numbered(named[1:], result)
+            return parts and torch.where(named[0], *parts)
+        if kind == "setitem" and self._numbered(args[2:], result) and (parts := self._numbered(args[::2], result)):
+            written = parts[0].clone()
+            written[args[1]] = parts[1]
+            return written
+        if not isinstance(args[0], Tensor) or (numbers := self._numbers.get(args[0])) is None:
+            return None
+        if kind in _RECODINGS:
+            return numbers.to(result.device).expand_as(result)
+        if kind == "pad":
+            return function(numbers + 1, *args[1:3], **{**kwargs, "value": None}) - 1  # zeros become NO_TOKEN
+        if kind in MOVES and result is not args[0]:
+            return function(numbers.contiguous() if kind == "view" else numbers, *args[1:], **kwargs)
+        if kind in MOVES and numbers.shape != result.shape:  # squeeze_ and its like
+            return function(numbers.clone(), *args[1:], **kwargs)
+        return None
 
-def _is_integer(value: Any) -> bool:
+    def _numbered(self, parts: Sequence[Any], like: Tensor) -> list[Tensor] | None:
+        """The numbers of each part, if any part has some."""
+        found = [self._numbers.get(part) if isinstance(part, Tensor) else None for part in parts]
+        if all(numbers is None for numbers in found):
+            return None
+        return [
+            torch.full(getattr(part, "shape", ()), NO_TOKEN, device=like.device) if numbers is None else numbers
+            for part, numbers in zip(parts, found, strict=True)
+        ]
+
+
+def _is_integer(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and is_ids(value)
 
 
