@@ -101,10 +101,11 @@ def plain(build, *shape):
     return lambda: (build(), lambda model: model(torch.randn(shape)).square().mean().backward())
 
 
-def gan():
-    def layers(outputs):
-        return nn.Sequential(nn.Linear(8, 32), nn.LeakyReLU(0.2), nn.Linear(32, outputs))
+def layers(outputs):
+    return nn.Sequential(nn.Linear(8, 32), nn.LeakyReLU(0.2), nn.Linear(32, outputs))
 
+
+def gan():
     def step(model):
         optimizers = {name: torch.optim.Adam(part.parameters()) for name, part in model.items()}
         fake = model["G"](torch.randn(16, 8))
@@ -114,6 +115,48 @@ def gan():
         optimizers["G"].step()
 
     return nn.ModuleDict({"G": layers(8), "D": layers(1)}), step
+
+
+def gradient_penalty():
+    def step(critic):
+        x = torch.randn(16, 8, requires_grad=True)
+        (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
+        (critic(torch.randn(16, 8)).mean() + 10 * (slope.norm(dim=1) - 1).square().mean()).backward()
+
+    return layers(1), step
+
+
+def quantised():
+    def step(model):
+        x = torch.randn(16, 8)
+        z = model["encoder"](x)
+        code = model["codes"](torch.cdist(z, model["codes"].weight).argmin(1))
+        rebuilt = model["decoder"](z + (code - z).detach())
+        (F.mse_loss(rebuilt, x) + F.mse_loss(code, z.detach()) + F.mse_loss(z, code.detach()) / 4).backward()
+
+    return nn.ModuleDict({"encoder": layers(8), "codes": nn.Embedding(16, 8), "decoder": layers(8)}), step
+
+
+def distillation():
+    def step(model):
+        x = torch.randn(16, 8)
+        with torch.no_grad():
+            goal = model["teacher"].eval()(x).softmax(-1)
+        F.kl_div(model["student"](x).log_softmax(-1), goal, reduction="batchmean").backward()
+
+    return nn.ModuleDict({"teacher": layers(4), "student": nn.Linear(8, 4)}), step
+
+
+def half_precision():
+    def step(model):
+        scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.AdamW(model.parameters())
+        with torch.autocast("cpu", torch.float16):
+            loss = model(**tokens()).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    return gpt2(4), step
 
 
 def frozen_backbone():
@@ -169,6 +212,10 @@ HEALTHY = {
     "mixture of experts": new(experts, tokens),
     "masked attention": masked_attention,
     "GAN step": gan,
+    "gradient penalty": gradient_penalty,
+    "vector quantisation": quantised,
+    "distillation": distillation,
+    "float16 with a scaler": half_precision,
     "frozen backbone": frozen_backbone,
     "idle pooler": idle_pooler,
     "LSTM": recurrent,
@@ -205,4 +252,5 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     hf.logging.disable_progress_bar()
     share, alarms = plant(), false_alarms()
-    sys.exit(share < 0.95 or alarms > 0)
+    if share < 0.95 or alarms:
+        sys.exit(f"Below the bar of 95 % on the exact line and no false alarm: {share:.1%}, and {alarms}.")

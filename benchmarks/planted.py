@@ -66,7 +66,7 @@ def unselected_exp(h):
 
 @fault("nonfinite")
 def unselected_division(h):
-    divisor = (h - h.mean()).relu()
+    divisor = h * (h > h.mean())
     quotient = 1e-6 / divisor  # fault
     return h + quotient.masked_fill(divisor == 0, 0).clamp(-1, 1)
 
@@ -339,6 +339,12 @@ def wrong_dimension(h):
 def saturated_tanh(h):
     shifted = h / h.abs().max() + 12
     return shifted.tanh()  # fault
+
+
+@fault("exploding")
+def high_frequencies(h):
+    phase = h / h.std().detach() * 1e6  # fault
+    return phase.sin()
 
 
 @fault("dead")

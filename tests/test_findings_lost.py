@@ -158,6 +158,13 @@ def test_cuts_that_look_meant_are_notes_and_logging_is_nothing():
     assert [(finding.kind, finding.severity) for finding in t.findings] == [("cut", "note")]
 
 
+def test_a_teacher_in_eval_mode():
+    model = Fn(lambda m, x: m.student(x) - m.teacher(x).detach(), student=mlp(), teacher=nn.Linear(4, 4))
+    model.teacher.eval()
+    assert [(finding.kind, finding.severity) for finding in diagnose(model).findings] == [("cut", "note")]
+    assert only(diagnose(model.eval()), "cut")
+
+
 def test_a_gans_discriminator_step():
     g, d = mlp(), mlp()
     with gradtap.trace({"G": g, "D": d}) as t:

@@ -177,11 +177,18 @@ class Lost:
             inside = {name for name in self._params if name.startswith(f"{root}.")}
             if inside.issuperset(lost) and not inside & self._connected:
                 return f" No part of {root} got a gradient, as in a GAN's discriminator step, so it looks meant."
+        if not self._is_training(lost) and self._is_training(self._connected):
+            return " They are in eval mode while the rest trains, as a teacher's are, so it looks meant."
         if self._is_a_copy(lost):
             return (
                 " They are a copy of parameters that did get a gradient, as a target network's are, so it looks meant."
             )
         return ""
+
+    def _is_training(self, names: Iterable[str]) -> bool:
+        wanted = {id(self._params[name]) for name in names if name in self._params}
+        training = (module for _, module in self._state.names.modules() if module.training)
+        return any(id(p) in wanted for module in training for p in _torch.own_parameters(module).values())
 
     def _is_a_copy(self, lost: list[str]) -> bool:
         def is_twin(name: str, other: str) -> bool:
