@@ -111,7 +111,7 @@ def test_a_thousand_steps_leave_nothing_with_the_collector_off():
     gc.collect()
     gc.disable()
     try:
-        with hook(model, "1", grad_input=rule), hook(model, ["0", F.linear], grad_output=rules.scale(1)):
+        with hook(model, "1", grad_input=rule), hook(model, ["0", F.linear], grad_output=rules.clip(norm=1)):
             steps(10)
             kept.clear()
             before = len(gc.get_objects())

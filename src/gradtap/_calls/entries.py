@@ -21,8 +21,11 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and members of a container; None for anything else."""
-    if type(value) in _ATOMS:
+    kind = type(value)
+    if kind in _ATOMS:
         return None
+    if kind is tuple or kind is list or kind is dict:
+        return value.items() if kind is dict else enumerate(value)
     if isinstance(value, (tuple, list)):
         return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     if isinstance(value, Mapping):
@@ -110,12 +113,16 @@ def _map(
     members = _members(value)
     if members is None or _is_cycle(value, parents):
         return value, False
-    mapped = [(key, *_map(member, change, in_place, (*parents, value), always)) for key, member in members]
-    changed = {key: member for key, member, is_new in mapped if is_new}
+    changed, inside = {}, (*parents, value)
+    for key, member in members:
+        if type(member) not in _ATOMS:
+            new, is_new = _map(member, change, in_place, inside, always)
+            if is_new:
+                changed[key] = new
     if not changed and not (always and isinstance(value, (list, dict))):
         return value, False
     if _is_immutable(value):
-        return _rebuilt(value, [member for _, member, _ in mapped], changed), True
+        return _rebuilt(value, changed), True
     target = value if in_place else _shallow_copy(value)
     for key, member in changed.items():
         _assign(target, key, member)
@@ -123,15 +130,20 @@ def _map(
 
 
 def _is_cycle(value: Any, parents: tuple[Any, ...]) -> bool:
+    if not parents or type(value) is tuple:  # a cycle has a mutable member
+        return False
     return not torch.compiler.is_dynamo_compiling() and any(value is parent for parent in parents)
 
 
 def _is_immutable(value: Any) -> bool:
-    return isinstance(value, tuple) or (isinstance(value, Mapping) and not isinstance(value, MutableMapping))
+    if isinstance(value, (tuple, list, dict)):
+        return isinstance(value, tuple)
+    return isinstance(value, Mapping) and not isinstance(value, MutableMapping)
 
 
-def _rebuilt(value: Any, members: list[Any], changed: dict[Any, Any]) -> Any:
+def _rebuilt(value: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
+        members = [changed.get(key, member) for key, member in _members(value) or ()]
         if type(value) is tuple or hasattr(value, "n_fields") or torch.compiler.is_dynamo_compiling():
             return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
         rebuilt = tuple.__new__(type(value), members)  # a subclass's own `__new__` may take anything, or validate
@@ -146,7 +158,7 @@ def _shallow_copy(value: Any) -> Any:
 
 
 def _assign(container: Any, key: Any, member: Any) -> None:
-    if isinstance(container, (list, MutableMapping)):
+    if isinstance(container, (list, dict, MutableMapping)):
         container[key] = member
     else:
         object.__setattr__(container, key, member)  # a frozen dataclass too

@@ -1,5 +1,6 @@
 """Runs the functions that are hooked on one side of a call, in the order they were added."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -66,15 +67,18 @@ def rewrite(side: Side, scene: Scene, bindings: Sequence[Binding], traces: Seque
             if call._edited_gradient():
                 warn(f"{live.describe(function)} edited a gradient in place but returned None, which changes nothing.")
             continue
-        blame = f"The {side} hook {live.describe(function)} on {call.address!r} returned something that doesn't fit"
         before = scene.grads[side]
-        changes = live.read_result(result, layout, blame)
+        changes = live.read_result(result, layout, functools.partial(_blame, side, function, call))
         changes = {key: new for key, new in changes.items() if new is not None or before[key] is not None}
         scene.grads[side] = layout.spread([changes.get(key, before[key]) for key in layout.firsts])
         binding.rewriter.count += len(changes)
         for recorder, traced in traces:
             for key, after in changes.items():
                 _tell(recorder, traced, scene.target, binding, function, side, key, before[key], after)
+
+
+def _blame(side: Side, function: Function, call: LiveCall) -> str:
+    return f"The {side} hook {live.describe(function)} on {call.address!r} returned something that doesn't fit"
 
 
 def _tell(

@@ -308,9 +308,11 @@ class CustomCall:
 
     def _collect(self, result: Any, handles: dict[str, Tensor], nested: GradDict, *, connected: bool) -> GradDict:
         """A returned gradient stands; one that is left out is what a nested backward sent to that tensor."""
-        blame = (
-            f"The custom backward {live.describe(self._backward)} of {self._name} returned something that doesn't fit"
-        )
+
+        def blame() -> str:
+            backward = live.describe(self._backward)
+            return f"The custom backward {backward} of {self._name} returned something that doesn't fit"
+
         found = {} if result is None else live.read_result(result, self._inputs, blame, self._own)
         for key, handle in handles.items():
             shares = [

@@ -4,9 +4,9 @@ The entry gate hands the call copies of its inputs, and aliases of its parameter
 outputs. A write to a copy is written back, so the forward computes what it would have without them.
 """
 
-import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Memo:
         if side not in self.sides:
             return
         arguments = self.arguments
-        if not torch.is_grad_enabled():
+        if self.needs and not torch.is_grad_enabled():
             arguments, outputs = aliases.detached((arguments, outputs))
         scene = Scene(self.target, self.layouts, grads, arguments, outputs, self.missing)
         if self.symbolic:
@@ -68,21 +68,32 @@ class Memo:
 
 
 class _Gate(torch.autograd.Function):
-    generate_vmap_rule = True
     gradtap_op = ("hook", "gate")
+
+
+@functools.cache
+def _for_transforms(gate: Any) -> Any:
+    """`torch.func` needs `setup_context`, with which every `apply` would inspect a signature."""
+    members = {"forward": staticmethod(gate.compute), "setup_context": staticmethod(gate.prepare)}
+    return type(gate.__name__, (gate,), {**members, "generate_vmap_rule": True})
 
 
 class Entry(_Gate):
     """Takes inputs, then parameters. Its last output is a token that ties the exit gate to it."""
 
     @staticmethod
-    def forward(memo: Memo, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        Entry.prepare(ctx, inputs, outputs := Entry.compute(*inputs))
+        return outputs
+
+    @staticmethod
+    def compute(memo: Memo, *tensors: Tensor) -> tuple[Tensor, ...]:
         count = len(memo.layouts["grad_input"].groups)
         params = [tensor.detach() if _torch.is_ordinary(tensor) else tensor.clone() for tensor in tensors[count:]]
         return (*map(aliases.copy_of, tensors[:count]), *params, torch.zeros((), device=tensors[0].device))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    def prepare(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.memo = inputs[0]
         ctx.set_materialize_grads(False)
 
@@ -122,12 +133,17 @@ class Exit(_Gate):
     """Takes the outputs, then a token or None. With forward values wanted, it also returns and saves copies of them."""
 
     @staticmethod
-    def forward(memo: Memo, shared: Sequence[bool], token: Tensor | None, *outputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        Exit.prepare(ctx, inputs, outputs := Exit.compute(*inputs))
+        return outputs
+
+    @staticmethod
+    def compute(memo: Memo, shared: Sequence[bool], token: Tensor | None, *outputs: Tensor) -> tuple[Tensor, ...]:
         passed = [aliases.pass_on(output, is_shared) for output, is_shared in zip(outputs, shared, strict=True)]
         return (*passed, *(output.clone() for output in outputs if "outputs" in memo.needs))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    def prepare(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.memo = inputs[0]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*output[len(inputs) - 3 :])
@@ -170,13 +186,17 @@ _NO_FORWARD_MODE = (
 _NO_HIGHER_ORDER = "The hook on {!r} read `output` in a pass that bypassed the output; that can't be differentiated."
 
 
-@contextlib.contextmanager
-def _own_work() -> Iterator[None]:
-    start = _torch.next_sequence_number()
-    with muted:
-        yield
-    for open in recorder.OPEN:
-        open.mark_gate(start)
+class _OwnWork:
+    """No trace or hook follows what runs inside, and traces count its nodes as gates."""
+
+    def __enter__(self) -> None:
+        self._start = _torch.next_sequence_number()
+        muted.depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        muted.depth -= 1
+        for open in recorder.OPEN:
+            open.mark_gate(self._start)
 
 
 class Crossing:
@@ -194,7 +214,7 @@ class Crossing:
     def enter(self, arguments: dict[str, Any], params: dict[str, Tensor]) -> dict[int, Tensor]:
         """The tensors that the call must get in place of its own, by the id of those."""
         memo = self.memo
-        with _own_work():
+        with _OwnWork():
             inputs = entries.entries(arguments)
             layout = memo.layouts["grad_input"] = Layout.of(inputs)
             gated = [inputs[key] for key in layout.firsts]
@@ -207,7 +227,7 @@ class Crossing:
                 memo.arguments = aliases.snapshot(arguments)
             self.entered = _torch.next_sequence_number()
             if gated:
-                *passed, self._token = Entry.apply(memo, *gated)
+                *passed, self._token = (_for_transforms(Entry) if _torch.in_transform() else Entry).apply(memo, *gated)
                 count = len(layout.groups)
                 self.copies = [aliases.Copy(old, new) for old, new in zip(gated[:count], passed, strict=False)]
                 self._lent = [aliases.Copy(old, new) for old, new in zip(gated[count:], passed[count:], strict=True)]
@@ -229,14 +249,14 @@ class Crossing:
         given = set(map(id, self._others))
         bare = [output for output in outputs.values() if not _torch.needs_grad(output) and id(output) not in given]
         # Statistics and the like ride along with a result that has its input's shape, or a graph of its own.
-        shapes = {_torch.shape(copy.original) for copy in self.copies}
+        shapes = [_torch.shape(copy.original) for copy in self.copies] if bare else []
         alike = [output for output in bare if _torch.shape(output) in shapes]
         return set(map(id, alike if alike or any(map(_torch.needs_grad, outputs.values())) else bare))
 
     def exit(self, outputs: dict[str, Tensor], *, returns_tensors: bool = True) -> dict[int, Tensor]:
         """The tensors that the caller must get in place of the call's floating outputs, by the id of those."""
         memo = self.memo
-        with _own_work():
+        with _OwnWork():
             memo.symbolic = memo.symbolic or any(map(_torch.is_symbolic, outputs.values()))
             supply = self._to_supply(outputs)
             layout = memo.layouts["grad_output"] = Layout.of(outputs, lambda t: id(t) in supply or _torch.needs_grad(t))
@@ -252,7 +272,8 @@ class Crossing:
                 # The token makes the entry gate run even if no output depends on an input, as after a table lookup.
                 tied = self.params or any(binding.rewriter.creates for binding in memo.bindings)
                 with _torch.saving_directly():
-                    passed = Exit.apply(memo, shared, self._token if tied else None, *raw)
+                    gate = _for_transforms(Exit) if _torch.in_transform() else Exit
+                    passed = gate.apply(memo, shared, self._token if tied else None, *raw)
                 self._keep_attributes(raw, passed)
             if "outputs" in memo.needs:
                 copies = layout.spread(passed[len(raw) :])

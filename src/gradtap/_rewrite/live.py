@@ -143,7 +143,7 @@ class LiveCall(Call):
 
     @property
     def loss_scale(self) -> float:
-        scale = _torch.loss_scale(_torch.running_roots())
+        scale = _torch.loss_scale()
         return 1.0 if scale is None else float(scale)
 
     def vjp(self, grad: Any = None) -> GradDict:
@@ -152,7 +152,9 @@ class LiveCall(Call):
         if grad is None:
             return self._scene.vjp(self._grads("grad_output"))
         layout = self._scene.layouts["grad_output"]
-        return self._scene.vjp(read_result(grad, layout, f"The gradient given to vjp() of {self.address!r} is wrong"))
+        return self._scene.vjp(
+            read_result(grad, layout, lambda: f"The gradient given to vjp() of {self.address!r} is wrong")
+        )
 
     def _keys(self, side: Literal["input", "output"]) -> tuple[list[str], list[str]]:
         layout = self._scene.layouts["grad_input" if side == "input" else "grad_output"]
@@ -167,7 +169,7 @@ def run(function: Function, call: LiveCall, role: str) -> Any:
         raise
 
 
-def read_result(result: Any, layout: Layout, blame: str, more: Layout | None = None) -> GradDict:
+def read_result(result: Any, layout: Layout, blame: Callable[[], str], more: Layout | None = None) -> GradDict:
     """What a function returned, checked, by the first key of each tensor that takes a gradient.
 
     A dict, or a long enough tuple, may also have entries of `more`.
@@ -176,26 +178,28 @@ def read_result(result: Any, layout: Layout, blame: str, more: Layout | None = N
     if isinstance(result, Tensor):
         keys = layout.firsts or list(layout.specs)[:1] or (more.firsts if more else [])
         if len(keys) != 1:
-            raise GradtapError(f"{blame}: got one tensor, expected a dict or a tuple over {listed(list(specs), 12)}.")
+            raise GradtapError(f"{blame()}: got one tensor, expected a dict or a tuple over {listed(list(specs), 12)}.")
         result = {keys[0]: result}
     elif isinstance(result, tuple | list):
         keys = list(layout.specs if len(result) == len(layout.specs) else specs)
         if len(result) != len(keys):
-            raise GradtapError(f"{blame}: got {len(result)} entries, expected {len(keys)}: {listed(keys, 12)}.")
+            raise GradtapError(f"{blame()}: got {len(result)} entries, expected {len(keys)}: {listed(keys, 12)}.")
         result = dict(zip(keys, result, strict=True))
     elif not isinstance(result, Mapping):
-        raise GradtapError(f"{blame}: got a {type(result).__name__}, expected None, a tensor, a tuple or a dict.")
+        raise GradtapError(f"{blame()}: got a {type(result).__name__}, expected None, a tensor, a tuple or a dict.")
     for key, value in result.items():
         if key not in specs:
-            raise GradtapError(f"{blame}: got the name {key!r}, expected some of {listed(list(specs), 12)}.")
+            raise GradtapError(f"{blame()}: got the name {key!r}, expected some of {listed(list(specs), 12)}.")
         if value is not None and not (isinstance(value, Tensor) and Spec.of(value) == specs[key]):
             got = Spec.of(value) if isinstance(value, Tensor) else f"a {type(value).__name__}"
-            raise GradtapError(f"{blame}: for {key!r} expected {specs[key]}; got {got}. Nothing is broadcast or cast.")
+            raise GradtapError(
+                f"{blame()}: for {key!r} expected {specs[key]}; got {got}. Nothing is broadcast or cast."
+            )
     found = {}
     for keys in layout.groups + (more.groups if more else []):
         given = [result[key] for key in keys if key in result]
         if not all(_equal(value, given[0]) for value in given[1:]):
-            raise GradtapError(f"{blame}: {listed(keys)} are one tensor, with one gradient; got different ones.")
+            raise GradtapError(f"{blame()}: {listed(keys)} are one tensor, with one gradient; got different ones.")
         if given:
             found[keys[0]] = given[0]
     return found

@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import sys
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType
@@ -65,13 +66,15 @@ _SEVERAL = "Several GradScalers with different scales are in use, and which one 
 _last: tuple[tuple[int, ...], Tensor | None] = ((), None)
 
 
-def loss_scale(roots: Sequence[Any]) -> Tensor | None:
-    """The factor of the `GradScaler` that scaled these roots, if one did. Raises if that can't be told.
+def loss_scale(roots: Sequence[Any] | None = None) -> Tensor | None:
+    """The factor of the `GradScaler` that scaled these roots, or the running backward's. Raises if it can't be told.
 
     A scaler has no global accessor, and leaves only a product in the graph. That has the factor until it has run;
     from then on the evidence is the code that called the backward.
     """
     global _last
+    if roots is None:
+        roots = [root for frame in _from_the_engine()[:1] for root in frame.f_locals["t_outputs"]]
     key = (graph_task(), *map(id, roots))
     known = _last
     if key[0] < 0 or key != known[0]:
@@ -139,16 +142,22 @@ def _last_products(roots: list[Any]) -> tuple[list[Any], bool]:
     return list(products), covered
 
 
+def _from_the_engine() -> list[FrameType]:
+    """The stack from the outermost running backward outwards. On a GPU another thread has it."""
+    # A frame that holds itself is a cycle, and keeps the locals of all its callers until the collector runs.
+    others = [top for thread, top in sys._current_frames().items() if thread != threading.get_ident()]
+    for start in (sys._getframe(1), *others):
+        stack = list(frames(start))
+        if found := [index for index, frame in enumerate(stack) if is_engine_frame(frame)]:
+            return stack[found[-1] :]
+    return []
+
+
 def _callers() -> list[FrameType]:
-    """The code that started the outermost running backward, innermost first. On a GPU another thread has it."""
-    stack = list(frames(sys._getframe()))
-    for start in (sys._getframe(), *sys._current_frames().values()):
-        if any(map(is_engine_frame, other := list(frames(start)))):
-            stack = other[max(index for index, frame in enumerate(other) if is_engine_frame(frame)) :]
-            break
+    """The code that started the backward, innermost first."""
     return [
         frame
-        for frame in stack
+        for frame in _from_the_engine()
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "gradtap")
         and frame.f_code.co_name != "__torch_function__"
     ]
