@@ -72,6 +72,12 @@ def test_what_is_kept_and_gets_no_gradient_is_harmless(keep, use):
     torch.testing.assert_close(outcome(custom_backward(copy.deepcopy(plain), by_vjp), run), outcome(plain, run))
 
 
+def test_a_captured_tensor_is_seen_through_an_op_that_returns_it():
+    weight = leaf(4)
+    with pytest.raises(GradtapError, match="neither its arguments"):
+        step(custom_backward(lambda x: x * weight.contiguous(), lambda call: call.grad_output))
+
+
 def test_the_backward_may_use_what_the_forward_kept():
     def forward(m, x):
         m.slope = x.cos()

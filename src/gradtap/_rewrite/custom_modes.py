@@ -51,7 +51,8 @@ class Flow(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        kind = functions.spelling(func).kind
+        spelled = functions.spelling(func)
+        kind = spelled.kind
         if kind == "set_grad_enabled":  # it is off already, so only the caller tells a block's start from its end
             callers = zip(range(6), _torch.frames(sys._getframe()), strict=False)
             self._no_grad += next((_NO_GRAD[frame.f_code] for _, frame in callers if frame.f_code in _NO_GRAD), 0)
@@ -67,7 +68,9 @@ class Flow(TorchFunctionMode):
                 carries = carries or bool(self._carries.get(tensor))
         for tensor in outputs:
             before, is_new = self._carries.get(tensor), all(tensor is not other for other in inputs)
-            if not before and (is_new or before is not None):  # a buffer that is written in place stays a stranger
+            if before is None and spelled.in_place and tensor.requires_grad:  # a new layer initialises its weight
+                self._carries.set(tensor, False)
+            elif not before and (is_new or before is not None):  # a buffer that is written in place stays a stranger
                 self._carries.set(tensor, carries and entries.is_differentiable(tensor))
                 if self._carries.get(tensor):
                     self._made.append(weakref.ref(tensor))

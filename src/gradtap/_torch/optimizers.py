@@ -7,7 +7,7 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -177,7 +177,7 @@ class _Origin(NamedTuple):
 def _origin(code: CodeType, position: int) -> _Origin:
     """Reads the bytecode, since a prompt or `exec` leaves no source."""
     statements: list[list[dis.Instruction]] = [[]]
-    for op in dis.get_instructions(code):
+    for op in _instructions(code):
         if op.offset <= position:
             statements[-1].append(op)
             if op.opname.startswith(("STORE_", "POP_TOP")) and op.offset < position:
@@ -203,6 +203,15 @@ def _origin(code: CodeType, position: int) -> _Origin:
         names=frozenset(_names(used, "LOAD_")),
         from_argument=bool(wanted.intersection(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])),
     )
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    for op in dis.get_instructions(code):
+        if op.opname == "STORE_FAST_LOAD_FAST":  # it ends one statement and starts the next
+            yield op._replace(opname="STORE_FAST", argval=op.argval[0])
+            yield op._replace(opname="LOAD_FAST", argval=op.argval[1])
+        else:
+            yield op
 
 
 def _names(ops: Iterable[dis.Instruction], kind: str) -> list[str]:
