@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -256,6 +257,23 @@ def test_half_precision(method, autocast):
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         values = attribute(*((model, x) if autocast else (model.bfloat16(), x.bfloat16())), 1, method=method).values
     assert (values - expected).norm() <= 0.15 * expected.norm()
+
+
+def test_a_branch_on_another_thread_is_not_dropped():
+    def forward(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            return x + pool.submit(torch.tanh, x).result()
+
+    model, x = Net(forward).eval(), randn(2, 1)
+    assert torch.allclose(attribute(model, x, 0, method="gradient").values, 2 - x.tanh() ** 2)
+    with pytest.raises(GradtapError, match="another thread"):
+        attribute(model, x, 0, method="guided")
+
+
+def test_a_tensor_with_a_graph_from_before_is_a_constant():
+    weight = nn.Parameter(randn(3)).exp()
+    model, x = Net(lambda _, x: x * weight).eval(), randn(2, 3)
+    assert torch.allclose(attribute(model, x, lambda out: out.sum(1), method="lrp").values, x * weight)
 
 
 def branching(self, x):

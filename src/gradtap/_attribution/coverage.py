@@ -23,6 +23,12 @@ def _nodes(root: Tensor) -> Iterator[Any]:
             pending.extend(parent for parent, _ in node.next_functions)
 
 
+def depends_on(root: Tensor, leaves: Collection[Tensor]) -> bool:
+    wanted = set(map(id, leaves))
+    parents = (parent for node in _nodes(root) for parent, _ in node.next_functions if parent is not None)
+    return any(id(_torch.leaf_of(parent)) in wanted for parent in parents)
+
+
 class Coverage:
     """Nodes go by their sequence numbers."""
 

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from gradtap import _torch
 from gradtap._attribution.methods import Method
-from gradtap._attribution.mode import RuleMode, source
+from gradtap._attribution.mode import RuleMode
 from gradtap._attribution.request import Inputs, Target, scores_of
 from gradtap._attribution.tokens import is_ids
 from gradtap._calls import entries
@@ -53,7 +53,7 @@ class Forward:
         for at, value in enumerate(values):
             # Plain autograd to a layer needs no graph before it. Rules do, to tell what depends on the inputs.
             if inputs.varies[at] and (self._layer is None or self._method.table is not None):
-                self.leaves[at], copy = source(value)
+                self.leaves[at], copy = mode.source(value)
             else:
                 copy = value.clone()
                 if is_ids(copy):
@@ -113,7 +113,7 @@ class Forward:
             with _torch.unseen(grad=True):
                 for tensor in entries.entries({"": output}).values():
                     if id(tensor) not in copies:
-                        leaf, copies[id(tensor)] = source(tensor)
+                        leaf, copies[id(tensor)] = self.mode.source(tensor)
                         holes[id(tensor)] = Hole(len(self.layer_leaves))
                         self.layer_leaves.append(leaf)
             self.layer_form = entries.replace(output, lambda tensor: holes.get(id(tensor)))

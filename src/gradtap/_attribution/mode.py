@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradtap import _torch
-from gradtap._attribution.coverage import Coverage
+from gradtap._attribution.coverage import Coverage, depends_on
 from gradtap._attribution.families import CONVOLUTIONS, MOVES, Family, family_of
 from gradtap._attribution.lineage import Lineage
 from gradtap._attribution.maps import SHAPING, Maps
@@ -27,12 +27,6 @@ from gradtap._ops.event import flatten
 from gradtap._rewrite.override import Keeper, override
 
 _QUERIES = frozenset({"dim", "size", "numel", "len", "stride", "is_contiguous", "is_floating_point"})
-
-
-def source(value: Tensor) -> tuple[Tensor, Tensor]:
-    """A leaf to take the gradient at, and a copy of it that the model may write to."""
-    leaf = value.detach().clone().requires_grad_()
-    return leaf, leaf.clone()
 
 
 def _with_holes(args: Any, kwargs: Any) -> Any:
@@ -55,7 +49,13 @@ class RuleMode(TorchFunctionMode):
         self.ops: list[Op] = []  # those whose rule needs the baseline
         self.embeddings: list[tuple[Tensor, Tensor]] = []  # each leaf, with the numbers of its tokens
         self._blank_tokens = blank_tokens
+        self._leaves: list[Tensor] = []
         self._start = _torch.next_sequence_number()
+
+    def source(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """A leaf to take the gradient at, and a copy of it that the model may write to."""
+        self._leaves.append(leaf := value.detach().clone().requires_grad_())
+        return leaf, leaf.clone()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -104,7 +104,18 @@ class RuleMode(TorchFunctionMode):
 
     def _is_foreign(self, tensor: Tensor) -> bool:
         """Whether it needs a gradient for some other reason, as a parameter outside the model does."""
-        return tensor.requires_grad and (tensor.is_leaf or _torch.sequence_number(tensor.grad_fn) < self._start)
+        if tensor.is_leaf:
+            return tensor.requires_grad
+        if _torch.sequence_number(tensor.grad_fn) >= self._start:
+            return False
+        if not depends_on(tensor, self._leaves):  # each thread counts its own sequence numbers
+            return True
+        if self.method.table is not None:
+            raise GradtapError(
+                "Part of the model ran on another thread, where rules can't reach. Run it on one thread, or use "
+                "method='gradient'."
+            )
+        return False
 
     def _ordinary(self, func: Any, args: Any, kwargs: Any, uncovered: str | None) -> Any:
         start = _torch.next_sequence_number()
@@ -123,7 +134,7 @@ class RuleMode(TorchFunctionMode):
             return result
         if self._blank_tokens is not None:
             result = result.masked_fill(self._blank_tokens(numbers).unsqueeze(-1), 0)
-        leaf, result = source(result)
+        leaf, result = self.source(result)
         self.embeddings.append((leaf, numbers))
         return result
 
