@@ -27,6 +27,7 @@ def test_a_modules_own_tables():
 
 def test_wrappers_are_seen_through(process_group):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp.fully_sharded_data_parallel import FSDP_WRAPPED_MODULE
 
     inner = nn.Linear(2, 2)
     for wrap in (
@@ -36,6 +37,7 @@ def test_wrappers_are_seen_through(process_group):
     ):
         assert _torch.wrapped(wrap(inner)) is inner
     assert _torch.wrapped(inner) is None
+    assert _torch.wrapped(nn.ModuleDict({FSDP_WRAPPED_MODULE: inner})) is inner  # the wrapper itself needs a GPU
 
 
 def test_copies_and_pickles_leave_a_module_hook_out():
@@ -97,6 +99,60 @@ def test_a_scalers_factor_is_found_from_the_loss():
     assert _torch.SCALER_UPDATE in {name.strip("_") for name in callers}
 
 
+def test_a_scaler_says_which_optimizers_it_has_stepped():
+    x, scaler = leaf(2), torch.amp.GradScaler("cpu", init_scale=128)
+    optimizer = torch.optim.SGD([x])
+    assert _torch.Scaling.of(scaler) is None
+    scaler.scale(x.sum()).backward()
+    scaling = _torch.Scaling.of(scaler)
+    scaler.unscale_(optimizer)
+    assert not scaling.finished()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (list(scaling.finished()), scaling.scale) == ([id(optimizer)], 128)
+
+
+def test_a_step_inside_a_step_is_told():
+    class Subclass(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    torch.optim.SGD([leaf(2)])  # a class's `step` runs hooks once it has had an instance
+    optimizer, found = Subclass([leaf(2)]), []
+    optimizer.register_step_pre_hook(lambda *_: found.append(_torch.is_inner_step()))
+    optimizer.step()
+    assert found == [False, True]
+
+
+def test_backward_is_told_from_grad():
+    x, found = leaf(), []
+    x.register_hook(lambda grad: found.append(_torch.running_backward().accumulates))
+    x.sin().backward()
+    torch.autograd.grad(x.sin(), x)
+    assert (found, _torch.running_backward()) == ([True, False], None)
+
+
+def test_norms_are_taken_together():
+    assert list(_torch.norms_of([torch.ones(4), torch.zeros(2)])) == [2, 0]
+
+
+# Ranks
+
+
+def test_a_sharded_module_and_its_place(process_group):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    layer = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
+    assert (_torch.is_fsdp(layer), _torch.is_fsdp(nn.Tanh())) == (True, False)
+    assert (_torch.batch_place([layer]), _torch.shard_of(layer.weight)) == ((0, 1), "0:0/1")
+
+
+def test_a_dispatch_mode_sees_collectives(process_group):
+    with pytest.raises(_torch.Collective), _torch.NoCollectives():
+        torch.distributed.all_reduce(torch.ones(2))
+
+
 # The compiler
 
 
@@ -149,6 +205,27 @@ def test_functions_can_be_kept_from_the_compiler(graphs):
     torch.compile(alone, backend=graphs)(torch.ones(2))
     torch.compile(lambda x: hidden(x), backend=graphs)(torch.ones(2))
     assert graphs.inputs == []
+
+
+def test_each_way_to_compile_a_module_is_told(graphs):
+    in_place, by_forward = nn.Tanh(), nn.Tanh()
+    in_place.compile(backend=graphs)
+    by_forward.forward = torch.compile(by_forward.forward, backend=graphs)
+    assert all(map(_torch.is_compiled, [torch.compile(nn.Tanh(), backend=graphs), in_place, by_forward]))
+    assert not _torch.is_compiled(nn.Tanh())
+
+
+def test_a_function_can_be_run_once_while_compiling(graphs):
+    runs = []
+
+    def constant():
+        runs.append(1)
+        return 2
+
+    _torch.run_while_compiling(constant)
+    compiled = torch.compile(lambda x: x * constant(), backend=graphs, fullgraph=True)
+    compiled(torch.ones(2)), compiled(torch.ones(2))
+    assert runs == [1]
 
 
 def test_traced_tensors_have_no_values():

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gradtap import rules
+from gradtap import extras, rules
 from gradtap._calls.call import Call
 from gradtap._compare import compare
 from gradtap._errors import GradtapError, GradtapWarning
@@ -10,8 +10,10 @@ from gradtap._findings import Finding
 from gradtap._load import load
 from gradtap._rewrite.custom import custom_backward
 from gradtap._rewrite.hook import hook
+from gradtap._run import Run
 from gradtap._tap import tap
 from gradtap._trace import Trace, trace
+from gradtap._watch.watch import watch
 
 if TYPE_CHECKING:
     from gradtap._attribution.attribute import attribute
@@ -22,15 +24,18 @@ __all__ = [
     "Finding",
     "GradtapError",
     "GradtapWarning",
+    "Run",
     "Trace",
     "attribute",
     "compare",
     "custom_backward",
+    "extras",
     "hook",
     "load",
     "rules",
     "tap",
     "trace",
+    "watch",
 ]
 
 

@@ -4,19 +4,26 @@ from typing import TYPE_CHECKING, Any
 
 from gradtap._analysis.compare import Difference, compare_traces
 from gradtap._errors import GradtapError
+from gradtap._run import Run
 from gradtap._trace import Trace
 
 if TYPE_CHECKING:
     from gradtap._output.terminal import Lines
 
 
-def compare(a: Trace, b: Trace) -> "Comparison":
+def compare(a: Trace | Run, b: Trace | Run) -> "Comparison":
     """Find where the gradients of two traces, or of two runs, first part.
 
         gradtap.compare(before, after).first
 
-    Tolerances follow the coarsest dtype on either side. Calls are paired by address.
+    Tolerances follow the coarsest dtype on either side. Calls are paired by address, and steps by number.
     """
+    if isinstance(a, Run) and isinstance(b, Run):
+        from gradtap._analysis.compare_runs import compare_runs
+
+        if a._view.steps.keys().isdisjoint(b._view.steps):
+            raise GradtapError("The runs have no step in common, so nothing can be compared.")
+        return Comparison(compare_runs(a._view, b._view), a, b)
     if not (isinstance(a, Trace) and isinstance(b, Trace)):
         raise GradtapError(
             f"compare takes two traces or two runs, not a {type(a).__name__} and a {type(b).__name__}. "
@@ -35,12 +42,29 @@ def compare(a: Trace, b: Trace) -> "Comparison":
 
 
 class Comparison:
-    """`first` is the address of the first call, in backward order, whose own backward differs; or None."""
+    """`first` is the address of the first call, in backward order, whose own backward differs; or None.
+
+    For runs, `step` is the step at which they part.
+    """
 
     def __init__(self, difference: Difference, a: Any, b: Any) -> None:
         self._difference = difference
         self._sides = (a, b)
         self.first = difference.first
+        self.step = difference.step
+
+    def _page(self) -> dict[str, Any]:
+        from gradtap._page import page
+
+        a, b = self._sides
+        if isinstance(a, Run):
+            return page.of_runs([(side._view, side._records()) for side in (a, b)], self._difference)
+        return page.of_traces([side._complete_record() for side in (a, b)], self._difference)
+
+    def _repr_html_(self) -> str:
+        from gradtap._page import page
+
+        return page.framed(self._page())
 
     def _lines(self) -> "Lines":
         from gradtap._output.comparison import write_comparison

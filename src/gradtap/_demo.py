@@ -1,6 +1,7 @@
 """`gradtap demo`. Unlike the rest of the package, this file counts as user code, so its lines are shown."""
 
 import sys
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -58,5 +59,8 @@ def main() -> None:
     )
     faulty._write_findings(lines)
     lines.blank()
+    page = Path("gradtap-demo.html").absolute()
+    t.save(page)
+    lines.add("The first trace as a page, to open in a browser: ", (str(page), "cyan"))
     lines.wrap("Try it on your own script: gradtap run train.py")
     lines.write(sys.stdout)

@@ -23,6 +23,7 @@ class Finding:
         parts = [_quote("at", record.site)] if record.site else []
         parts += [record.cause, *(_quote(label, site) for label, site in related_lines(record))]
         parts += [f"Affects: {record.affects}"] * bool(record.affects) + [f"Mend: {record.mend}"] * bool(record.mend)
+        parts += [f"Saved: {', '.join(record.saved)}"] * bool(record.saved)
         return "\n".join(parts)
 
     def _columns(self) -> dict[str, object]:

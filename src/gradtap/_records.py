@@ -196,6 +196,7 @@ class FindingRecord(Struct, omit_defaults=True):
     related: list[tuple[str, Site]] = []
     backward: int | None = None
     step: int | None = None
+    saved: list[str] = []  # files in a run's folder
 
 
 class TraceRecord(Struct, omit_defaults=True):

@@ -8,11 +8,12 @@ from torch import Tensor
 from gradtap import _torch
 from gradtap._calls import source
 from gradtap._capture import recorder
-from gradtap._errors import GradtapError
+from gradtap._errors import GradtapError, warn
 from gradtap._rewrite.chain import Binding
 from gradtap._rewrite.gates import Crossing
 from gradtap._rewrite.hook import checked_rewriter
 from gradtap._rewrite.live import Function
+from gradtap._watch.watch import WATCHING
 
 _ARGUMENT = re.compile(r"\btap\(\s*([\w.]+)\s*[,)]")
 
@@ -32,11 +33,14 @@ def tap(x: Tensor, name: str | None = None, *, grad: Function | None = None) -> 
     if name is not None and not isinstance(name, str):
         raise GradtapError(f"A tap's name is a string, not {name!r}.")
     if torch.compiler.is_dynamo_compiling():
+        _warn_of_compiled_tap()
         return x if grad is None else _tap_uncompiled(x, name, grad)
     return _tap(x, name, grad)
 
 
 def _tap(x: Tensor, name: str | None, grad: Function | None) -> Tensor:
+    for steps in WATCHING:
+        steps.safely(steps.tap, x, lambda: name or _default_name())
     if grad is None and not recorder.OPEN:
         return x
     name = name or _default_name()
@@ -54,6 +58,14 @@ def _tap(x: Tensor, name: str | None, grad: Function | None) -> Tensor:
 
 
 _tap_uncompiled = _torch.uncompiled(_tap)
+
+
+def _warn_of_compiled_tap() -> None:
+    if WATCHING:
+        warn("gradtap.watch can't record a tap inside compiled code. Its modules are still recorded.")
+
+
+_torch.run_while_compiling(_warn_of_compiled_tap)
 
 
 def _default_name() -> str:

@@ -204,8 +204,13 @@ class Trace(Session):
         return msgspec.structs.replace(record, passes=[record.passes[self._backward]], findings=findings)
 
     def save(self, path: str | os.PathLike[str], *, source: bool = True) -> None:
-        """Write a file for `load`, without tensors. `source=False` leaves out the text of source lines."""
-        files.save_trace(self._complete_record(), path, source=source)
+        """Write the page (`.html`), or a file for `load`, without tensors. `source=False` leaves out source text."""
+        from gradtap._page import page
+
+        if page.is_page(path):
+            page.save(path, self._page(), source=source)
+        else:
+            files.save_trace(self._complete_record(), path, source=source)
 
     def _write_tables(self, lines: "Lines", *, brief: bool = False) -> None:
         from gradtap._output.table import write_tables
@@ -237,6 +242,16 @@ class Trace(Session):
 
     def __rich__(self) -> Any:
         return self._lines().__rich__()
+
+    def _repr_html_(self) -> str:
+        from gradtap._page import page
+
+        return page.framed(self._page())
+
+    def _page(self) -> dict[str, Any]:
+        from gradtap._page import page
+
+        return page.of_traces([self._complete_record()])
 
 
 def _why_unreached(call: TracedCall) -> str:

@@ -102,7 +102,7 @@ class PassIndex:
             if step.op not in ops:
                 continue
             move = self.move(step, names, outer)
-            if self._only_rearranges(move, step):
+            if self.only_rearranges(move, step):
                 path.reshapes += 1
             elif move.kind != "gate" and (move.received is not None or move.sent or move.params):
                 path.items.append(move)
@@ -124,7 +124,7 @@ class PassIndex:
                     pending.extend(self.step_of[op].received)
         return ops
 
-    def _only_rearranges(self, move: Move, step: Step) -> bool:
+    def only_rearranges(self, move: Move, step: Step) -> bool:
         facts = self.record.ops[step.op].facts
         moves_all = move.kind in _MOVERS and facts.get("inputs") == facts.get("outputs")
         if move.born_here or not (moves_all or (move.kind in kinds.JOINS and len(step.sent) == 1)):

@@ -4,6 +4,7 @@ import itertools
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -34,7 +35,7 @@ class Attachment:
 
     _prepared: ClassVar[bool] = False
 
-    def __init__(self, module: nn.Module, *, hooked: bool = True) -> None:
+    def __init__(self, module: nn.Module, *, hooked: bool = True, hook_key: int | None = None) -> None:
         self.module = weakref.ref(module)
         self.key = next(_KEYS)
         self.signature = entries.Signature.of(module.forward)
@@ -48,8 +49,8 @@ class Attachment:
             torch.compiler.allow_in_graph([_traced_enter, _traced_exit])
             _torch.never_compile_alone(Attachment._before, Attachment._after)
         if hooked:
-            self._hooks.append(_torch.ModuleHook(module, self._before, pre=True, first=True))
-            self._hooks.append(_torch.ModuleHook(module, self._after, pre=False))
+            self._hooks.append(_torch.ModuleHook(module, self._before, pre=True, first=True, key=hook_key))
+            self._hooks.append(_torch.ModuleHook(module, self._after, pre=False, key=hook_key))
 
     def remove(self) -> None:
         for hook in self._hooks:
@@ -78,7 +79,7 @@ class Attachment:
         if torch.compiler.is_dynamo_compiling():
             return self._before_compiled(module, args, kwargs)
         if takes_fast_path(module, (args, kwargs)):
-            _step_aside(module)
+            step_aside(module)
             return None
         self._stack.calls.append(None)
         if self._hooks:
@@ -104,7 +105,7 @@ class Attachment:
         if params:
             self._swapped = params
             _torch.own_tensors(module)[0].update(zip(params, new[len(tensors) :], strict=True))
-        return entries.replace((args, kwargs), lambda tensor: _counterpart(tensor, old, new))
+        return entries.replace((args, kwargs), lambda tensor: counterpart(tensor, old, new))
 
     def _after_compiled(self, module: nn.Module, result: Any) -> Any:
         if not self.gates_inputs or not torch.is_grad_enabled():
@@ -114,10 +115,10 @@ class Attachment:
         outputs = entries.entries({"output": result})
         old = list(outputs.values())
         new = _traced_exit(self.key, list(outputs), old)
-        return entries.replace(result, lambda tensor: _counterpart(tensor, old, new))
+        return entries.replace(result, lambda tensor: counterpart(tensor, old, new))
 
 
-def _counterpart(tensor: Tensor, old: list[Tensor], new: list[Tensor]) -> Tensor:
+def counterpart(tensor: Tensor, old: list[Tensor], new: list[Tensor]) -> Tensor:
     for before, after in zip(old, new, strict=True):
         if before is tensor:
             return after
@@ -141,11 +142,11 @@ def _traced_exit(key: int, names: list[str], tensors: list[Tensor]) -> Any:
     return [changes.get(id(tensor), tensor) for tensor in tensors]
 
 
-def _step_aside(module: nn.Module) -> None:
+def step_aside(module: nn.Module, *afterwards: Callable[[], None]) -> None:
     """Take gradtap's hooks off a module until its forward ends: any hook turns its fused kernel off."""
     inside = {id(member) for member in module.modules()}
     attached = [attachment for attachment in list(_BY_KEY.values()) if id(attachment.module()) in inside]
-    resumes = [hook.suspend() for attachment in attached for hook in attachment._hooks]
+    resumes = [*afterwards, *(hook.suspend() for attachment in attached for hook in attachment._hooks)]
 
     def resume(ended: nn.Module, *_: object) -> None:
         if ended is module and resumes:

@@ -49,7 +49,8 @@ class Backward:
             self._scaled_from = max(scaling, key=lambda node: node.time)
             self.results.record.loss_scale = state.loss_scales[self._scaled_from.op or 0] or 1.0
         totals: dict[Slot, list[Sink]] = {}
-        self._connect_flows(totals)
+        if state.detailed:
+            self._connect_flows(totals)
         for port, reason in wiring.unknown.items():
             self.results.give_up(port, reason)
         for port, routes in wiring.routes.items():
@@ -72,7 +73,7 @@ class Backward:
             if self._task is None:
                 self._task = _torch.graph_task()
             if self._task == _torch.graph_task() and self._state.active:  # else a nested backward came this way
-                with self._lock, _torch.unseen():
+                with self._lock, self._state.own_work():
                     method(*bound, *grads)
 
         self._handles.append(register(hook))

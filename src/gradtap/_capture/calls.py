@@ -137,8 +137,12 @@ class Calls:
         record.outputs = _describe(outputs)
         record.passthrough = [key for key, tensor in outputs.items() if id(tensor) in untouched]
         self._open(scope, frame, "grad_output", outputs)
-        if state.kept.keep == "all" and frame.call not in state.kept.outputs:
-            state.kept.outputs[frame.call] = {key: self._copy(tensor) for key, tensor in outputs.items()}
+        self.keep_outputs(frame.call, outputs)
+
+    def keep_outputs(self, call: int, outputs: dict[str, Tensor]) -> None:
+        kept = self._state.kept
+        if kept.keep == "all" and call not in kept.outputs:
+            kept.outputs[call] = {key: self._copy(tensor) for key, tensor in outputs.items()}
 
     def tap(self, scope: Scope, tensor: Tensor, name: str) -> int:
         state = self._state

@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,6 +30,9 @@ class Modules:
         self.ran: set[int] = set()  # ids of modules
         self.skipped_without_grad = False
         self.scripted: list[str] = []
+        self._handles: list[Any] = []
+
+    def follow_all(self) -> None:
         self._handles = [
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._exit, always_call=True),
@@ -54,9 +58,16 @@ class Modules:
         python = sys._getframe(1)
         if isinstance(module, DistributedDataParallel) and not (module.find_unused_parameters or module.static_graph):
             state.reduced_by_ddp.update(map(id, module.parameters()))
-        frame = Frame(module, python, state.locate(scope), state.current_call(scope))
-        with _torch.unseen(grad=True):
-            arguments = entries.Signature.of(module.forward).bind(args, _torch.hook_kwargs(python), defaults=True)
+        frame = self.enter(scope, module, args, _torch.hook_kwargs(python), python)
+        if _torch.has_forward_hooks(module):  # global hooks run before the user's, which are inside the call
+            frame.late_exit = _torch.ModuleHook(module, functools.partial(self._exit_late, frame), pre=False)
+            self._late_exits.add(frame.late_exit)
+
+    def enter(self, scope: Scope, module: nn.Module, args: Any, kwargs: dict[str, Any], python: FrameType) -> Frame:
+        state = self._state
+        frame, fast = Frame(module, python, state.locate(scope), state.current_call(scope)), False
+        with state.own_work(grad=True):
+            arguments = entries.Signature.of(module.forward).bind(args, kwargs, defaults=True)
             name = self._name(scope, frame)
             if name is not None:
                 self._calls.enter_module(scope, frame, name, arguments)
@@ -64,9 +75,7 @@ class Modules:
         scope.frames.append(frame)
         if fast:
             frame.mode_depth = _torch.remove_mode(self._mode)
-        if _torch.has_forward_hooks(module):  # global hooks run before the user's, which are inside the call
-            frame.late_exit = _torch.ModuleHook(module, functools.partial(self._exit_late, frame), pre=False)
-            self._late_exits.add(frame.late_exit)
+        return frame
 
     def _name(self, scope: Scope, frame: Frame) -> str | None:
         """The name to record the call under, or None if it is not recorded."""
@@ -89,7 +98,7 @@ class Modules:
         scope = self._state.scope()
         if scope is not None and scope.frames and scope.frames[-1].target is module:
             if scope.frames[-1].late_exit is None:
-                self._leave(scope, result, _torch.is_unwinding(sys._getframe(1)))
+                self.leave(scope, result, _torch.is_unwinding(sys._getframe(1)))
 
     def _exit_late(self, frame: Frame, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         scope = self._state.scope()
@@ -98,13 +107,13 @@ class Modules:
             if not raised:  # else torch is iterating over the hooks, and this one goes when the trace closes
                 frame.late_exit.remove()
                 self._late_exits.discard(frame.late_exit)
-            self._leave(scope, result, raised)
+            self.leave(scope, result, raised)
 
-    def _leave(self, scope: Scope, result: Any, raised: bool) -> None:
+    def leave(self, scope: Scope, result: Any, raised: bool) -> None:
         frame = scope.frames.pop()
         if frame.mode_depth is not None:
             _torch.push_mode(self._mode, frame.mode_depth)
         if frame.recorded:
-            with _torch.unseen(grad=True):
+            with self._state.own_work(grad=True):
                 self._calls.exit(scope, frame, result, raised=raised)
         frame.python, frame.inputs = None, []

@@ -90,23 +90,27 @@ class Ops(TorchFunctionMode):
                 )
 
     def _run(self, scope: Scope, event: OpEvent) -> Any:
-        with _torch.unseen():
+        state = self._state
+        with state.own_work():
             self._before(scope, event)
         start = _torch.next_sequence_number()
         event.result = event.function(*event.args, **event.kwargs)
         end = _torch.next_sequence_number()
-        state = self._state
         state.saw_autocast = state.saw_autocast or _torch.any_autocast()
         if state.active:
-            with _torch.unseen():
+            with state.own_work():
                 self._after(scope, event, start, end)
-            if len(state.record.ops) + len(state.record.calls) > MAX_OPS:
-                self.on_limit()
-                raise GradtapError(
-                    f"The trace has recorded {MAX_OPS:,} ops and calls, which is its limit, and has stopped. A trace "
-                    "is for a step or a few; to follow a whole training run, use gradtap.watch(model, path)."
-                )
+            self._check_limit()
         return event.result
+
+    def _check_limit(self) -> None:
+        record = self._state.record
+        if len(record.ops) + len(record.calls) > MAX_OPS:
+            self.on_limit()
+            raise GradtapError(
+                f"The trace has recorded {MAX_OPS:,} ops and calls, which is its limit, and has stopped. A trace "
+                "is for a step or a few; to follow a whole training run, use gradtap.watch(model, path)."
+            )
 
     def _before(self, scope: Scope, event: OpEvent) -> None:
         state = self._state
@@ -121,7 +125,7 @@ class Ops(TorchFunctionMode):
             event.slots = [state.views.slot(tensor, scope) for tensor in inputs]
             if event.kind == "register_hook" and event.slots[0] is not None:
                 event.slots[0].hooked = True
-            elif any(event.slots):
+            elif state.detailed and any(event.slots):
                 event.facts = probes.before(event)
         for observer in self._state.observers:
             observer.before(scope, event)

@@ -3,8 +3,6 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,18 +12,15 @@ from gradtap import _torch
 from gradtap._calls.names import Model, Names
 from gradtap._calls.selectors import Selector, Where
 from gradtap._calls.stepping import listening
-from gradtap._capture.backward import Backward
 from gradtap._capture.calls import Calls
-from gradtap._capture.graph import Scope
 from gradtap._capture.modules import Modules
 from gradtap._capture.ops import Ops
-from gradtap._capture.request import Request
+from gradtap._capture.passes import Passes
 from gradtap._capture.results import Results
 from gradtap._capture.state import Keep, State
-from gradtap._capture.wiring import Wiring
 from gradtap._diagnose.diagnosis import Diagnosis
 from gradtap._errors import listed
-from gradtap._records import OpRecord, PassRecord
+from gradtap._records import OpRecord
 
 OPEN: list["Recorder"] = []
 
@@ -45,17 +40,18 @@ class Recorder:
         self.state = State(names, Selector(where, names), keep)
         self.calls = Calls(self.state)
         self.ops = Ops(self.state, self.calls)
-        self.ops.on_backward = self._backward
+        self.follower = Passes(self.state, self.ops, Results)
+        self.passes = self.follower.running
+        self.ops.on_backward = self.follower.run
         self.ops.on_limit = self._stop
         self._diagnosis = Diagnosis(self.state, verify=verify)
         self.state.observers += self._diagnosis.observers
-        self.after_pass: Callable[[], None] | None = None
-        self.passes: list[Results] = []  # those under way, outermost first
         self._settings = contextlib.ExitStack()
         self._settings.enter_context(_torch.eager)
         self._settings.enter_context(_torch.global_hooks)
         self._settings.enter_context(listening(self._diagnosis))
         self.modules = Modules(self.state, self.calls, self.ops)
+        self.modules.follow_all()
         _torch.push_mode_low(self.ops, lowest=True)
         OPEN.append(self)
 
@@ -78,52 +74,6 @@ class Recorder:
             call = state.current_call(scope)
             scope.mark(start, call, state.add_op(OpRecord("hook", "gate", call, None)))
             scope.mark(_torch.next_sequence_number(), call)
-
-    def _backward(self, scope: Scope, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        state = self.state
-        request = Request.of(function, args, kwargs)
-        if request.batched:
-            state.note("A backward with is_grads_batched=True (as in a vectorised Jacobian) was not traced.")
-            return function(*args, **kwargs)
-        with _torch.unseen():
-            wiring = Wiring(state, scope, request)
-            nested = self._continues_pass(scope, request, wiring)
-            record = PassRecord(state.locate(scope), request.function, request.targets is not None)
-            results = self.passes[-1] if nested else Results(state, record)
-            backward = Backward(state, self.ops, request, wiring, results)
-            backward.attach()
-            for observer in self.state.observers:
-                observer.before_backward(scope, backward)
-        self.passes.append(results)
-        error = None
-        try:
-            return function(*args, **kwargs)
-        except BaseException as raised:
-            error = raised
-            results.record.error = f"{type(raised).__name__}: {str(raised).strip()[:300]}"
-            raise
-        finally:
-            self.passes.remove(results)
-            with _torch.unseen():
-                backward.detach(failed=error is not None)
-                if not nested and state.active:
-                    results.finish()
-                    if error is None:
-                        results.note_parameters()
-                for observer in self.state.observers if state.active else ():
-                    observer.after_backward(backward, error)
-            if error is None and not self.passes and self.after_pass is not None:
-                self.after_pass()
-            del error
-
-    def _continues_pass(self, scope: Scope, request: Request, wiring: Wiring) -> bool:
-        """A backward inside a custom backward is part of the outer pass, unless its gradients are only looked at."""
-        if scope.function is None or not self.passes:
-            return False
-        if request.function == "backward":
-            return True
-        recomputed = all(wire.slot.node is not None and wire.slot.node.scope is scope for wire, _ in wiring.seeds)
-        return recomputed and not any(port in self.passes[-1].filled for port in wiring.routes)
 
     def _stop(self) -> None:
         self.state.active = False

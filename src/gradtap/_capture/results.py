@@ -1,6 +1,7 @@
 """Sums the shares of a gradient as they arrive, and writes the sums into one pass's record."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +16,12 @@ from gradtap._records import Gradient, PassRecord, Replacement, Stats, Step
 class Share:
     """A gradient on its way, measured and copied at most once however many ports it reaches."""
 
-    __slots__ = ("_copy", "_sketch", "measured", "tensor")
+    __slots__ = ("_copy", "_sketch", "measured", "reading", "tensor")
 
     def __init__(self, tensor: Tensor, measured: Stats | None = None) -> None:
         self.tensor = tensor.detach() if tensor.requires_grad else tensor
         self.measured = measured
+        self.reading: Any = None  # a watch's measurement, whose numbers come later
         self._copy: Tensor | None = None
         self._sketch: list[float] | None = None
 

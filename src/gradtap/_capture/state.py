@@ -54,6 +54,8 @@ class Frame:
 
 
 class State:
+    detailed = True  # whether ops are recorded, and the gradients between them
+
     def __init__(self, names: Names, selector: Selector, keep: Keep) -> None:
         self.names = names
         self.selector = selector
@@ -86,6 +88,9 @@ class State:
             self.note("Code under a torch.func transform (grad, vmap, jacrev, ...) was not traced.")
             return None
         return self.scopes.get((threading.get_ident(), _torch.graph_task()))
+
+    def own_work(self, *, grad: bool = False) -> _torch.unseen:
+        return _torch.unseen(grad=grad)
 
     def note(self, text: str) -> None:
         if text not in self.record.notes:

@@ -39,6 +39,22 @@ def measure(tensor: Tensor) -> Stats:
     return stats
 
 
+def quick_norm(tensor: Tensor) -> float:
+    """In one pass, and right only where the squares are in the range of the dtype, or of float32."""
+    values, repeats, _ = stored_values(tensor)
+    total = 0.0
+    for chunk in values.split(_CHUNK * 4):
+        chunk = chunk if chunk.dtype in _SAFE_RANGE else chunk.abs().float()
+        total += chunk.dot(chunk).item()
+    return math.sqrt(total * repeats)
+
+
+def unit_peaks(output: Tensor) -> Tensor:
+    """The largest value of each unit: a channel of an image, or else an entry of the last dimension."""
+    unit = 1 if output.dim() > 3 else output.dim() - 1
+    return output.amax([dim for dim in range(output.dim()) if dim != unit])
+
+
 def stored_values(tensor: Tensor) -> tuple[Tensor, int, int]:
     """A tensor's entries as a flat tensor in any order, how often each repeats, and how many zeros are implicit."""
     if type(tensor) is not Tensor:

@@ -1,14 +1,17 @@
 """The command line."""
 
+import functools
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
 import gradtap
-from gradtap._cli.run import TraceJob, say
+from gradtap._cli.run import TraceJob, say, watched
 from gradtap._cli.script import Script
 from gradtap._errors import GradtapError
 from gradtap._output.files import jsonable
@@ -32,47 +35,82 @@ def demo() -> None:
 
 
 @command.command(context_settings={"allow_interspersed_args": False})
-@click.option("--step", type=click.IntRange(min=0), default=0, metavar="N", help="The step to trace. The first is 0.")
+@click.option("--step", type=click.IntRange(min=0), metavar="N", help="The step to trace. The first is 0, the default.")
 @click.option("--stop", is_flag=True, help="End the script after that step.")
 @click.option("--strict", is_flag=True, help="Fail if there is an error finding.")
-@click.option("--save", type=_PATH, metavar="FILE", help="Save the trace.")
+@click.option("--save", type=_PATH, metavar="FILE", help="Save the trace; as a page if FILE ends in .html.")
+@click.option("--watch", type=_PATH, metavar="DIR", help="Record the whole run in DIR.")
+@click.option("--every", type=click.IntRange(min=1), metavar="N", help="With --watch, sample every Nth step (50).")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in python -m.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
-    step: int, stop: bool, strict: bool, save: Path | None, is_module: bool, script: str, args: tuple[str, ...]
+    step: int | None,
+    stop: bool,
+    strict: bool,
+    save: Path | None,
+    watch: Path | None,
+    every: int | None,
+    is_module: bool,
+    script: str,
+    args: tuple[str, ...],
 ) -> None:
-    """Run SCRIPT as python would, trace one step, and report on standard error."""
-    status = TraceJob(step, stop, strict, save).run(Script(script, args, is_module=is_module))
-    sys.exit(status)  # type: ignore[arg-type]
+    """Run SCRIPT as python would, trace one step or watch them all, and report on standard error."""
+    if every is not None and watch is None:
+        raise click.UsageError("--every needs --watch DIR.")
+    job: Callable[[], object] = (program := Script(script, args, is_module=is_module)).run
+    if watch is None or step is not None or stop or save is not None:
+        job = functools.partial(TraceJob(step or 0, stop, strict, save).run, program)
+    sys.exit(job() if watch is None else watched(job, watch, every or 50, strict=strict))  # type: ignore[arg-type]
+
+
+_NO_SOURCE = click.option("--no-source", is_flag=True, help="Leave the text of source lines out of the page.")
 
 
 @command.command()
 @click.argument("path", type=_PATH)
-@click.option("--explain", metavar="NAME", help="Explain this call or tap, op by op.")
+@click.option("--explain", metavar="NAME", help="Explain this call or tap of a trace, op by op.")
+@click.option("--html", type=_PATH, metavar="FILE", help="Write the page.")
+@_NO_SOURCE
 @click.option("--json", "as_json", is_flag=True, help="Print the rows and findings as JSON.")
-def report(path: Path, explain: str | None, as_json: bool) -> None:
-    """Show a saved trace."""
+def report(path: Path, explain: str | None, html: Path | None, no_source: bool, as_json: bool) -> None:
+    """Show a saved trace, or a watched run, also one that is still running."""
     result = gradtap.load(path)
+    if explain is not None and isinstance(result, gradtap.Run):
+        raise GradtapError(f"A run has no ops to explain. Its replayed steps have, in {path / 'incidents'}.")
+    if html is not None:
+        _write_page(html, result._page(), no_source)
     if as_json:
-        document = {"rows": result.rows(), "findings": [finding._columns() for finding in result.findings]}
-        if explain is not None:
-            document["explanation"] = result.explain(explain)  # type: ignore[assignment]
+        document: dict[str, object] = {"rows": result.rows(), "findings": [f._columns() for f in result.findings]}
+        if explain is not None and isinstance(result, gradtap.Trace):
+            document["explanation"] = result.explain(explain)
         click.echo(json.dumps(jsonable(document), allow_nan=False))
-    elif explain is not None:
+    elif explain is not None and isinstance(result, gradtap.Trace):
         lines = Lines()
         result._write_explanation(lines, explain)
         lines.write(sys.stdout)
-    else:
+    elif html is None:
         result._lines().write(sys.stdout)
 
 
 @command.command()
 @click.argument("a", type=_PATH)
 @click.argument("b", type=_PATH)
-def diff(a: Path, b: Path) -> None:
+@click.option("--html", type=_PATH, metavar="FILE", help="Write the page.")
+@_NO_SOURCE
+def diff(a: Path, b: Path, html: Path | None, no_source: bool) -> None:
     """Show where the gradients of two saved traces, or two runs, first part."""
-    gradtap.compare(gradtap.load(a), gradtap.load(b))._lines().write(sys.stdout)
+    comparison = gradtap.compare(gradtap.load(a), gradtap.load(b))
+    comparison._lines().write(sys.stdout)
+    if html is not None:
+        _write_page(html, comparison._page(), no_source)
+
+
+def _write_page(path: Path, content: dict[str, Any], no_source: bool) -> None:
+    from gradtap._page import page
+
+    page.save(path, content, source=not no_source)
+    say(f"wrote {path}." + ("" if no_source else " It holds lines of your source; --no-source leaves them out."))
 
 
 def main() -> None:

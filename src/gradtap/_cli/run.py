@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,12 +14,35 @@ from gradtap._errors import GradtapError
 from gradtap._findings import Finding
 from gradtap._output.findings import write_findings
 from gradtap._output.terminal import Lines
+from gradtap._run import Run
 from gradtap._trace import Trace
+from gradtap._watch.watch import watch
 from gradtap._words import count, plain
 
 
 def say(message: str) -> None:
     print(f"gradtap: {plain(message)}", file=sys.__stderr__, flush=True)
+
+
+def watched(job: Callable[[], object], folder: Path, every: int, *, strict: bool) -> object:
+    """Runs `job` under a watch, and gives its exit status."""
+    handle = watch(None, folder, every=every)
+    writer = handle._steps.writer
+    try:
+        status = job()
+    finally:
+        handle._close(failed=True)
+    if writer.rank == 0 or strict:
+        try:
+            result = Run(writer.folder)
+        except GradtapError as error:  # the script's own status matters more
+            say(str(error))
+            return status or int(strict)
+        if writer.rank == 0 and sys.__stderr__ is not None:
+            sys.stdout.flush()
+            result._lines().write(sys.__stderr__)
+        return status or int(strict and any(finding.severity == "error" for finding in result.findings))
+    return status
 
 
 @dataclass

@@ -35,12 +35,12 @@ class StepTracer(Observer, StepListener):
         self.trace = trace(keep="stats")
         recorder = self.trace._recorder
         assert recorder is not None
-        recorder.after_pass = self._after_backward
+        recorder.follower.after_pass = self._after_backward
         recorder.state.observers.append(self)
 
     def _after_backward(self) -> None:
         if not self._optimizers:
-            self._optimizers = weakref.WeakSet(_torch.live_optimizers() if self.step < 2 else ())
+            self._optimizers = weakref.WeakSet(_torch.live_optimizers())
         if not self._optimizers or self._steps_in_backward:
             self._end_step()
 

@@ -12,7 +12,8 @@ def verdict(difference: Difference) -> str:
     if difference.first is None:
         return f"The gradients agree, to a relative tolerance of {number(difference.tolerance)}.{difference.why}"
     step = "" if difference.step is None else f" at step {difference.step:,},"
-    return f"They first part{step} in {title(difference.first)}. {difference.why.strip()}"
+    place = f" in {title(difference.first)}" if difference.first or difference.step is None else ""
+    return f"They first part{step if place else step.rstrip(',')}{place}. {difference.why.strip()}"
 
 
 def write_comparison(lines: Lines, difference: Difference) -> None:

@@ -58,6 +58,15 @@ def check_version(found: object, newest: int, name: str) -> None:
         )
 
 
+def starts_with(path: Path, mark: bytes) -> bool:
+    """Whether `mark` is in the file's first bytes."""
+    try:
+        with open(path, "rb") as file:
+            return mark in file.read(100)
+    except OSError:
+        return False
+
+
 def load_trace(path: str | os.PathLike[str]) -> TraceRecord:
     name = os.fspath(path)
     try:

@@ -13,6 +13,7 @@ from gradtap._words import plain
 Part = str | tuple[str, str]
 _ASCII = str.maketrans(
     {"→": "->", "×": "x", "█": "#", "▌": "", "·": ".", "…": "~", "σ": "std", "²": "^2", "√": "sqrt", "─": "-", "│": "|"}
+    | dict(zip("▁▂▃▄▅▆▇", "_.,-=+*", strict=True))
 )
 
 

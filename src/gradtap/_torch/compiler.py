@@ -71,3 +71,8 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
 
     for function in functions:
         set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+
+
+def run_while_compiling(function: Callable[..., Any]) -> None:
+    """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]

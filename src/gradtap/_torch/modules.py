@@ -15,6 +15,17 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
+def members(module: nn.Module) -> list[nn.Module]:
+    """`modules()`, breadth first, at a fifth of the cost."""
+    found, seen = [module], {id(module), id(None)}
+    for member in found:
+        for child in member._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
 def own_parameters(module: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in module._parameters.items() if parameter is not None}
 
@@ -36,9 +47,12 @@ class ModuleHook:
 
     The module's dicts of hooks must stay the same objects, since users' handles point to them. So each is told,
     by an attribute that `copy` and `pickle` look up on the instance, to leave this hook's key out.
+    Compiled code checks the keys, so modules that are to share it must be given the same `key`.
     """
 
-    def __init__(self, module: nn.Module, hook: Callable[..., Any], *, pre: bool, first: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, hook: Callable[..., Any], *, pre: bool, first: bool = False, key: int | None = None
+    ) -> None:
         self._tables: list[Any]
         if pre:
             self._handle = module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True)
@@ -47,6 +61,10 @@ class ModuleHook:
             self._handle = module.register_forward_hook(hook, prepend=first, with_kwargs=True, always_call=True)
             self._tables = [module._forward_hooks, module._forward_hooks_with_kwargs]
             self._tables.append(module._forward_hooks_always_called)
+        for table in self._tables if key is not None else ():
+            table[key] = table.pop(self._handle.id)
+            table.move_to_end(key, last=not first)
+        self._handle.id = self._handle.id if key is None else key
         for table in self._tables:
             vars(table).setdefault("__reduce_ex__", _ReduceWithout(table)).keys.add(self._handle.id)
 
@@ -98,8 +116,15 @@ def has_forward_pre_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
 
+FUSED_MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+
 def has_fast_path(module: nn.Module) -> bool:
     """In eval, with no graph to build, these run a fused kernel, unless a mode or a hook is present."""
-    return not module.training and isinstance(
-        module, nn.TransformerEncoder | nn.TransformerEncoderLayer | nn.MultiheadAttention
-    )
+    return not module.training and isinstance(module, FUSED_MODULES)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)`, `module.compile()`, or a compiled `forward`."""
+    wrapper = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return wrapper or hasattr(module.forward, "_torchdynamo_orig_callable")

@@ -4,11 +4,12 @@ import contextlib
 import inspect
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager as ContextManager
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -141,13 +142,28 @@ def saving_directly() -> ContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
-def running_roots() -> tuple[Any, ...]:
-    """The tensors that the outermost running backward started from. On a GPU another thread has them."""
-    for start in (sys._getframe(), *sys._current_frames().values()):
-        found = [frame for frame in frames(start) if frame.f_code.co_name == "_engine_run_backward"]
-        if found:
-            return tuple(found[-1].f_locals["t_outputs"])
-    return ()
+def engine_stack() -> list[FrameType]:
+    """The stack from the outermost running backward outwards. On a GPU another thread has it."""
+    # A frame that holds itself is a cycle, and keeps the locals of all its callers until the collector runs.
+    others = [top for thread, top in sys._current_frames().items() if thread != threading.get_ident()]
+    for start in (sys._getframe(1), *others):
+        stack = list(frames(start))
+        if found := [index for index, frame in enumerate(stack) if is_engine_frame(frame)]:
+            return stack[found[-1] :]
+    return []
+
+
+class RunningBackward(NamedTuple):
+    roots: tuple[Any, ...]
+    accumulates: bool  # `backward`, not `grad`
+    frame: FrameType
+
+
+def running_backward() -> RunningBackward | None:
+    for frame in engine_stack()[:1]:
+        names = frame.f_locals
+        return RunningBackward(tuple(names["t_outputs"]), names["kwargs"].get("accumulate_grad", True), frame)
+    return None
 
 
 def applied(frame: FrameType) -> tuple[Any, tuple[Any, ...]]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from gradtap._torch.internals import private
 
 _is_batched = private("_C._functorch.is_legacy_batchedtensor")
+norms_of = private("_foreach_norm")
 _unwrap = private("_C._functorch.get_unwrapped")
 _is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor")
 

@@ -1,0 +1,1 @@
+"""A watched run on disk. docs/formats.md describes it."""

@@ -1,0 +1,208 @@
+"""Reads a run's files, also while they are written. A sample's many columns are read again when they are needed."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy
+
+from gradtap._errors import GradtapError
+from gradtap._output.files import check_version
+from gradtap._records import FindingRecord
+from gradtap._store import lines
+from gradtap._store.lines import DeadUnits, FindingLine, Header, Number, SampleLine, StepLine
+
+Key = tuple[int, int | None]  # a step, and its optimizer
+Series = tuple[str, str, str]  # name, kind and key
+_FILE = re.compile(r"rank(\d+)-(\d+)\.jsonl")
+_SAMPLE = b'{"type":"sample"'
+_EMPTY = msgspec.Raw(b"[]")
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """What a sample's rows are. Most samples of a run share one."""
+
+    series: list[Series]
+    dtypes: list[str]
+    shards: list[str]
+
+
+@dataclass(slots=True)
+class Sample:
+    layout: Layout
+    columns: dict[str, Any]  # arrays
+    relus: list[DeadUnits]
+    histograms: list[list[int]] | None = None
+
+
+@dataclass(slots=True)
+class Stored:
+    """A sample with its norms alone, and where the rest is."""
+
+    brief: Sample
+    path: Path
+    offset: int
+    length: int
+
+
+@dataclass
+class RankLog:
+    steps: dict[Key, tuple[Header, StepLine]] = field(default_factory=dict)
+    samples: dict[Key, Stored] = field(default_factory=dict)
+    findings: list[tuple[FindingLine, FindingRecord]] = field(default_factory=list)
+
+
+class _Brief(msgspec.Struct):
+    step: int
+    optimizer: int | None
+    name: msgspec.Raw
+    kind: msgspec.Raw
+    key: msgspec.Raw
+    dtype: msgspec.Raw
+    norm: list[Number]
+    shard: msgspec.Raw = _EMPTY
+    relus: list[DeadUnits] = []
+    infinite: list[str] = []
+
+
+class _Numbers(msgspec.Struct):
+    numel: list[int]
+    mean: list[Number]
+    var: list[Number]
+    norm: list[Number]
+    absmax: list[Number]
+    zeros: list[int]
+    nonfinite: list[int]
+    weight_norm: list[Number]
+    infinite: list[str] = []
+
+
+_decode_brief = msgspec.json.Decoder(_Brief).decode
+_decode_other = msgspec.json.Decoder(StepLine | FindingLine).decode
+
+
+def files(folder: Path, rank: int | None = None) -> list[Path]:
+    found = [(match, path) for path in folder.iterdir() if (match := _FILE.fullmatch(path.name))]
+    return sorted((path for match, path in found if rank in (None, int(match[1]))), key=segment_of)
+
+
+def segment_of(path: Path) -> int:
+    return int(path.stem.rpartition("-")[2])
+
+
+def is_run_file(path: Path) -> bool:
+    return bool(_FILE.fullmatch(path.name)) or path.name == lines.MARKER
+
+
+def _checked(content: bytes, path: Path) -> None:
+    try:
+        document = msgspec.json.decode(content)
+    except (msgspec.DecodeError, RecursionError):
+        document = None
+    if not isinstance(document, dict) or document.get("format") != lines.FORMAT:
+        raise GradtapError(f"{path} is not a file of a gradtap run. Give each run a folder of its own.")
+    check_version(document.get("version"), lines.VERSION, str(path))
+
+
+def check_marker(folder: Path) -> None:
+    with open(folder / lines.MARKER, "rb") as file:
+        _checked(file.read(4096), folder / lines.MARKER)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.ranks: dict[int, RankLog] = {}
+        self.headers: list[Header] = []
+        self.damaged = 0  # lines, not counting a last one that is still being written
+        self._layouts: dict[tuple[bytes, ...], Layout] = {}
+        try:
+            paths = files(folder)
+            if (folder / lines.MARKER).exists():
+                check_marker(folder)
+            elif not paths:
+                raise GradtapError(f"{folder} holds no gradtap run. Make one with gradtap.watch(model, path).")
+            for path in paths:
+                self._read(path)
+        except OSError as error:
+            raise GradtapError(f"Can't read the run in {folder}: {error.strerror}.") from None
+
+    def _read(self, path: Path) -> None:
+        with open(path, "rb", buffering=1 << 20) as file:
+            first = file.readline(4096)
+            if not first.endswith(b"\n") and len(first) < 4096:
+                return
+            _checked(first, path)
+            try:
+                header = msgspec.json.decode(first, type=Header)
+            except msgspec.ValidationError as error:
+                raise GradtapError(f"{path} has a damaged header: {error}.") from None
+            self.headers.append(header)
+            log, offset = self.ranks.setdefault(header.rank, RankLog()), len(first)
+            for line in file:
+                if line.endswith(b"\n") and len(line) > 1:
+                    try:
+                        self._take(log, header, line, path, offset)
+                    except (ValueError, IndexError, KeyError, msgspec.DecodeError, RecursionError):
+                        self.damaged += 1
+                offset += len(line)
+
+    def _take(self, log: RankLog, header: Header, line: bytes, path: Path, offset: int) -> None:
+        """A step that a resumed run took again replaces the earlier one."""
+        if line.startswith(_SAMPLE):
+            brief = _decode_brief(line)
+            layout = self._layout(brief)
+            sample = Sample(layout, _arrays(brief, ("norm",), layout), brief.relus)
+            log.samples[brief.step, brief.optimizer] = Stored(sample, path, offset, len(line))
+        elif isinstance(record := _decode_other(line), StepLine):
+            log.steps[record.step, record.optimizer] = (header, record)
+            log.samples.pop((record.step, record.optimizer), None)
+        else:
+            log.findings.append((record, msgspec.json.decode(record.record, type=FindingRecord)))
+
+    def _layout(self, brief: _Brief) -> Layout:
+        raw = tuple(map(bytes, (brief.name, brief.kind, brief.key, brief.dtype, brief.shard)))
+        if (layout := self._layouts.get(raw)) is None:
+            names, kinds, keys, dtypes, shards = (msgspec.json.decode(column, type=list[str]) for column in raw)
+            rows = list(zip(names, kinds, keys, dtypes, shards or [""] * len(names), strict=True))
+            layout = self._layouts[raw] = Layout([row[:3] for row in rows], dtypes, [row[4] for row in rows])
+        return layout
+
+
+def _arrays(line: Any, names: tuple[str, ...], layout: Layout) -> dict[str, Any]:
+    columns = {name: numpy.array(getattr(line, name), dtype=numpy.float64) for name in names}
+    if any(len(column) != len(layout.series) for column in columns.values()):
+        raise ValueError("its columns differ in length")
+    for mark in line.infinite:
+        name, _, row = mark.lstrip("-").partition(".")
+        if name in columns:
+            columns[name][int(row)] = -numpy.inf if mark.startswith("-") else numpy.inf
+    return columns
+
+
+@functools.cache
+def _decoder(histograms: bool) -> Any:
+    return msgspec.json.Decoder(SampleLine if histograms else _Numbers).decode
+
+
+def complete(stored: Stored, *, histograms: bool) -> Sample:
+    try:
+        with open(stored.path, "rb", buffering=0) as file:
+            file.seek(stored.offset)
+            line = _decoder(histograms)(file.read(stored.length))
+        columns = _arrays(line, ("numel", "zeros", "nonfinite", *lines.FLOATS), stored.brief.layout)
+        if histograms and len(line.histogram) != len(line.norm):
+            raise ValueError("its columns differ in length")
+    except (OSError, ValueError, IndexError, msgspec.DecodeError) as error:
+        raise GradtapError(f"{stored.path} is damaged, or has changed since the run was opened: {error}.") from None
+    return Sample(stored.brief.layout, columns, stored.brief.relus, line.histogram if histograms else None)
+
+
+def decades(histogram: list[int]) -> Iterator[tuple[int, int]]:
+    """Each power of ten that has entries, and how many."""
+    return ((histogram[0] + place, count) for place, count in enumerate(histogram[1:]) if count)

@@ -1,0 +1,112 @@
+"""Appends to a run. Each process has a file of its own, and each line goes to the system in one write."""
+
+import errno
+import mmap
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from gradtap._errors import GradtapError
+from gradtap._output.files import write_whole
+from gradtap._store import lines, reader
+
+_STEP = re.compile(rb'\{"type":"step","step":(\d+),"optimizer":(\d+|null)')
+_TAIL = 4096  # lines of a file in which each optimizer's last step is looked for
+_NO_ROOM = (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC), errno.EFBIG)
+
+
+class Writer:
+    def __init__(self, path: str | os.PathLike[str], header: Callable[[], lines.Header]) -> None:
+        self.folder = Path(path).absolute()  # the script may change directory
+        self._header = header  # the rank may not be known until the first step
+        self._file: int | None = None
+        self._torn = False
+        self._encoder = msgspec.json.Encoder()
+        self.rank = 0
+        self.next_steps: dict[int | None, int] = {}  # by optimizer, where the folder has a run already
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if (self.folder / lines.MARKER).exists():
+                reader.check_marker(self.folder)
+            else:
+                write_whole(self.folder / lines.MARKER, self._marker())
+            for file in reader.files(self.folder):
+                self._note_last_steps(file)
+        except (OSError, GradtapError) as error:
+            cause = error if isinstance(error, OSError) else error.__cause__
+            if not isinstance(cause, OSError):
+                raise
+            if cause.errno not in _NO_ROOM:  # a full disk is met again, and warned of, at the first step
+                raise GradtapError(
+                    f"Can't keep a run in {os.fspath(path)}: {cause.strerror}. Pass a folder that can be written."
+                ) from None
+
+    def _marker(self) -> bytes:
+        return self._encoder.encode({"format": lines.FORMAT, "version": lines.VERSION}) + b"\n"
+
+    def _note_last_steps(self, path: Path) -> None:
+        with open(path, "rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                return
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                end = data.rfind(b"\n")
+                for _ in range(_TAIL):
+                    start = data.rfind(b"\n", 0, max(end, 0))
+                    if start < 0:
+                        break
+                    if match := _STEP.match(data[start + 1 : start + 100]):
+                        optimizer = None if match[2] == b"null" else int(match[2])
+                        self.next_steps[optimizer] = max(self.next_steps.get(optimizer, 0), int(match[1]) + 1)
+                    end = start
+
+    def write(self, line: msgspec.Struct) -> None:
+        """It raises OSError if the disk is full. What it wrote of the line is then ended by the next one's start."""
+        if self._file is None:
+            self._open()
+        assert self._file is not None
+        data, self._torn = b"\n" * self._torn + self._encoder.encode(line) + b"\n", True
+        _write_all(self._file, data)
+        self._torn = False
+
+    def _open(self) -> None:
+        header = self._header()
+        self.rank = header.rank
+        self.folder.mkdir(parents=True, exist_ok=True)
+        number = max((n + 1 for n in map(reader.segment_of, reader.files(self.folder, header.rank))), default=0)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BINARY", 0)
+        while True:
+            path = self.folder / f"rank{header.rank}-{number:04}.jsonl"
+            try:
+                file = os.open(path, flags, 0o666)
+                break
+            except FileExistsError:
+                number += 1
+        try:
+            _write_all(file, self._encoder.encode(header) + b"\n")
+        except OSError:
+            os.close(file)
+            path.unlink()
+            raise
+        self._file = file
+
+    def free_stem(self, name: str) -> Path:
+        """A path under which no incident is saved yet, to which suffixes can be added."""
+        stem, copies = f"{name}-rank{self.rank}", 1
+        while any((self.folder / "incidents").glob(f"{stem}.*")):
+            copies += 1
+            stem = f"{name}-rank{self.rank}-{copies}"
+        return self.folder / "incidents" / stem
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            os.close(file)
+
+
+def _write_all(file: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(file, view) :]

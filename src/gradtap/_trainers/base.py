@@ -1,0 +1,38 @@
+"""What the trainers' callbacks share."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+from torch import nn
+
+from gradtap._calls.selectors import Where
+from gradtap._watch.watch import Watch, watch
+
+
+class Watching:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        where: Where = "**",
+        *,
+        every: int = 50,
+        on_nonfinite: Literal["continue", "raise"] = "continue",
+        log: Callable[..., object] | None = None,
+    ) -> None:
+        self._path, self._where = path, where
+        self._options: dict[str, Any] = {"every": every, "on_nonfinite": on_nonfinite, "log": log}
+        self._watch: Watch | None = None
+
+    def _start(self, model: nn.Module, global_step: Callable[[], int]) -> None:
+        self._stop(failed=True)
+        self._watch = watch(model, self._path, self._where, **self._options)
+        self._watch._steps.clock = global_step
+
+    def _stop(self, *, failed: bool = False) -> None:
+        running, self._watch = self._watch, None
+        if running is not None:
+            running._close(failed=failed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_watch": None}

@@ -1,0 +1,149 @@
+"""Decides after each step's backward whether something happened, and records what."""
+
+import json
+import logging
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from gradtap import _torch
+from gradtap._calls import entries
+from gradtap._errors import GradtapError
+from gradtap._findings import Finding
+from gradtap._output.files import write_whole
+from gradtap._store import lines
+from gradtap._store.writer import Writer
+from gradtap._watch import blame
+from gradtap._watch.guard import Forward, is_plain
+from gradtap._watch.replay import apart
+from gradtap._watch.window import Pass, Window
+from gradtap._words import plain
+
+SPIKE = 10  # times the median of recent norms, and half as many times their upper tenth
+_HISTORY, _LEAST_HISTORY = 50, 5
+_MOST_REPLAYS = 3  # of each kind
+_FIRST_CHECK = 3  # skipped steps in a row; then at twice as many each time
+
+
+class NonFiniteStep(GradtapError):
+    """What `on_nonfinite="raise"` raises. Unlike gradtap's own failures, it does stop the training."""
+
+
+@dataclass(eq=False)
+class Track:
+    """One optimizer's count of steps, and what its steps are usually like."""
+
+    index: int | None
+    next_step: int = 0
+    last_window: int = 0
+    norms: deque[float] = field(default_factory=lambda: deque(maxlen=_HISTORY))
+    usual: blame.Usual = field(default_factory=dict)
+    spoiled: int = 0  # steps in a row that were not finite
+    reported: bool = False
+    spiking: bool = False
+
+
+class Alarms:
+    def __init__(self, writer: Writer, *, raises: bool, failed: Any) -> None:
+        self._writer, self._raises, self._failed = writer, raises, failed
+        self._replays = {"nonfinite": 0, "spike": 0}
+
+    def check(self, track: Track, window: Window, step: lines.StepLine, spoiled: list[str]) -> None:
+        if spoiled:
+            return self._not_finite(track, window, step, spoiled)
+        track.spoiled, track.reported = 0, False
+        norm = step.grad_norm
+        if not norm:
+            return None
+        recent = sorted(track.norms)
+        track.norms.append(norm)
+        was_spiking, typical = track.spiking, statistics.median(recent) if recent else 0.0
+        track.spiking = len(recent) >= _LEAST_HISTORY and norm > SPIKE * max(
+            typical, recent[-1 - len(recent) // 10] / 2
+        )
+        if track.spiking and not was_spiking:
+            self._replays["spike"] += 1
+            replays, backward = self._replays["spike"] <= _MOST_REPLAYS, _largest_rise(window)
+            found = apart(lambda: blame.spike(backward, norm, typical, track.usual, step.loss_scale, replays=replays))
+            self._record(found, step)
+        return None
+
+    def _not_finite(self, track: Track, window: Window, step: lines.StepLine, spoiled: list[str]) -> None:
+        track.spoiled += 1
+        if track.reported and not self._raises:
+            return
+        checks, rest = divmod(track.spoiled, _FIRST_CHECK)
+        if step.skipped and (rest or checks & (checks - 1)):
+            return
+        if self._replays["nonfinite"] >= _MOST_REPLAYS and not self._raises:
+            return  # each step's row still shows it
+        found = apart(lambda: blame.nonfinite(_first_spoiled(window), spoiled, step.loss_scale))
+        if found is None:
+            return
+        if step.skipped:
+            found.finding.cause += f" GradScaler has skipped {track.spoiled} steps in a row, but no scale mends this."
+        self._replays["nonfinite"] += 1
+        track.reported = True
+        self._record(found, step)
+        if self._raises:
+            raise NonFiniteStep(
+                f"The step was not applied, since its gradient is not finite.\n{Finding(found.finding)}"
+            )
+
+    def _record(self, found: blame.Blame, step: lines.StepLine) -> None:
+        finding = found.finding
+        finding.step = step.step
+        try:
+            if found.forward is not None:
+                finding.saved = self._save(found, found.forward, f"step{step.step}-{finding.kind}")
+        except (OSError, GradtapError) as error:
+            self._failed(error)
+        text, record = str(Finding(finding)), msgspec.json.encode(finding).decode()
+        if found.forward is not None or finding.kind == "nonfinite":
+            logging.getLogger("gradtap").warning("gradtap: %s", "\n".join(map(plain, text.splitlines())))
+        evidence = found.evidence if math.isfinite(found.evidence) else 0.0
+        try:
+            self._writer.write(lines.FindingLine(step.step, step.optimizer, finding.kind, text, record, evidence))
+        except OSError as error:
+            self._failed(error)
+
+    def _save(self, found: blame.Blame, forward: Forward, name: str) -> list[str]:
+        from safetensors.torch import save
+
+        stem, inputs = self._writer.free_stem(name), forward.inputs()
+        tensors = entries.tensors({**inputs, "grad_outputs": forward.grad_outputs})
+        tensors["random_state"] = forward.conditions.random.cpu
+        others = {key: value for key, value in inputs.items() if isinstance(value, bool | int | float | str | None)}
+        with _torch.unseen():
+            tensors = {key: t.detach().cpu().contiguous().clone() for key, t in tensors.items() if is_plain(t)}
+        metadata = {"format": "gradtap.batch", "version": "1", "module": forward.name, "arguments": json.dumps(others)}
+        paths = [stem.with_suffix(".batch.safetensors")]
+        write_whole(paths[0], save(tensors, metadata))
+        if found.replay is not None:
+            paths.append(stem.with_suffix(".trace.json"))
+            found.replay.trace.save(paths[1])
+        return [path.relative_to(self._writer.folder).as_posix() for path in paths]
+
+
+def _norm(backward: Pass) -> float:
+    return math.hypot(*backward.gradients.sizes()) if backward.gradients else 0.0
+
+
+def _measured(window: Window) -> list[Pass]:
+    return [backward for backward in window.passes if backward.gradients is not None] or [Pass(None, True, None)]
+
+
+def _first_spoiled(window: Window) -> Pass:
+    """Under DDP only the last micro-batch's gradients are reduced, so a rank's own NaN shows earlier, or then."""
+    passes = _measured(window)
+    return next((backward for backward in passes if not math.isfinite(_norm(backward))), passes[-1])
+
+
+def _largest_rise(window: Window) -> Pass:
+    passes = _measured(window)
+    norms = [0.0, *map(_norm, passes)]
+    return passes[max(range(len(passes)), key=lambda index: norms[index + 1] - norms[index])]

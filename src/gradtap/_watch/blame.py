@@ -1,0 +1,166 @@
+"""Finds the cause of a non-finite gradient or of a spike, by replaying the backward pass in which it came."""
+
+import math
+from dataclasses import dataclass
+
+import msgspec
+
+from gradtap._analysis import gradients
+from gradtap._analysis.explain import PassIndex
+from gradtap._calls import entries
+from gradtap._capture import stats
+from gradtap._errors import listed
+from gradtap._records import FindingRecord, Site, TraceRecord, concatenate
+from gradtap._watch.guard import Forward
+from gradtap._watch.replay import CannotReplay, Replay, is_finite, replay
+from gradtap._watch.window import Pass
+from gradtap._words import count, number, title
+
+Usual = dict[tuple[str, str], float]  # by name and kind: the typical entry in an ordinary step
+_NO_FORWARD = "no call of the model was kept, as when its parts run in a compiled function or under a checkpoint"
+_LOSS_MEND = "Check the targets, and look in the loss for log(0), sqrt(0) or a division by zero. A trace names the op."
+
+
+@dataclass
+class Blame:
+    finding: FindingRecord
+    forward: Forward | None
+    replay: Replay | None = None
+    evidence: float = 0.0
+
+
+def _replays(backward: Pass, scale: float) -> list[Replay]:
+    if not backward.forwards:
+        raise CannotReplay(_NO_FORWARD)
+    return [replay(forward, scale) for forward in sorted(backward.forwards, key=lambda forward: forward.number)]
+
+
+def _born(result: Replay) -> FindingRecord | None:
+    found = (f for f in result.trace._record.findings if f.kind == "nonfinite" and f.where != "loss")
+    return next((msgspec.structs.replace(f, backward=None, site=f.site or result.forward.site) for f in found), None)
+
+
+def nonfinite(backward: Pass, spoiled: list[str], scale: float) -> Blame | None:
+    """None if the loss scale alone made the gradient overflow."""
+    affects = f"the gradients of {count(len(spoiled), 'parameter')}: {listed(spoiled, 4, quote=False)}."
+    try:
+        results = _replays(backward, scale)
+    except CannotReplay as reason:
+        return _without_replay(backward, spoiled, scale, affects, f"The step could not be replayed: {reason}.")
+    for result in results:  # a NaN from the forward spoils all that comes after it
+        if not result.finite_outputs and (finding := _born(result)):
+            return Blame(finding, result.forward, result, 3)
+    for result in reversed(results):
+        if not result.finite_seeds and not _may_be_overflow(backward, scale):
+            return Blame(_loss(backward, result.forward, affects, result.finite_outputs), result.forward, result, 3)
+        if finding := _born(result):
+            return Blame(finding, result.forward, result, 3)
+    if scale > 1:
+        return None
+    why = "A replay of the step gave finite gradients, so it came from another rank, from a term of the loss that "
+    why += "uses the parameters directly, from a second-order gradient, or from state that a replay does not restore"
+    why += ", such as compiled code's random numbers." if results[0].forward.compiled else "."
+    return _without_replay(backward, spoiled, scale, affects, why)
+
+
+def _may_be_overflow(backward: Pass, scale: float) -> bool:
+    """A large scale can overflow half precision within the loss, and that can't be undone by dividing."""
+    grads = [grad for forward in backward.forwards for grad in forward.grad_outputs.values() if not is_finite(grad)]
+    finite_loss = backward.loss is None or math.isfinite(float(backward.loss))
+    return scale > 1 and finite_loss and all(grad.element_size() <= 2 for grad in grads)
+
+
+def _loss(backward: Pass, forward: Forward, affects: str, finite_outputs: bool) -> FindingRecord:
+    outputs = "are finite" if finite_outputs else "hold only a mask's infinities"
+    cause = f"The outputs of {title(forward.name)} {outputs}, but the gradient that came back to them is not, so "
+    cause += "the NaN or inf was born in the loss, or in other code after the model."
+    cause += "" if backward.loss is None else f" The loss is {number(float(backward.loss))}."
+    return FindingRecord("nonfinite", "error", "loss", backward.site, cause, affects, _LOSS_MEND)
+
+
+def _without_replay(backward: Pass, spoiled: list[str], scale: float, affects: str, why: str) -> Blame | None:
+    forward = max(backward.forwards, key=lambda forward: forward.number, default=None)
+    inputs = {} if forward is None else entries.entries(forward.inputs())
+    bad_inputs = [key for key, tensor in inputs.items() if math.isnan(stats.measure(tensor.detach()).absmax)]
+    bad_loss = backward.loss is not None and not math.isfinite(float(backward.loss))
+    bad_seeds = forward is not None and not all(map(is_finite, forward.grad_outputs.values()))
+    if scale > 1 and not (bad_inputs or bad_loss):
+        return None
+    if bad_inputs:
+        known = f"The input {listed(bad_inputs)} already held NaN."
+    elif bad_loss or bad_seeds:
+        known = f"The {'loss' if bad_loss else 'gradient that the loss sent back'} was not finite either."
+    else:
+        known = f"The loss and its gradient were finite; the last parameter that is spoiled is {spoiled[-1]}."
+    mend = "Run the saved batch in one process under gradtap.trace, with the loss, to get the line."
+    finding = FindingRecord("nonfinite", "error", spoiled[-1], None, f"{known} {why}", affects, mend)
+    finding.related = [("the backward is at", backward.site)] if backward.site else []
+    return Blame(finding, forward, None, 2 * bool(bad_inputs) or float(bad_loss or bad_seeds))
+
+
+def spike(backward: Pass, norm: float, typical: float, usual: Usual, scale: float, *, replays: bool) -> Blame:
+    cause = f"The gradient's norm is {number(norm)} before clipping, {number(norm / typical)} times its recent median."
+    mend = "Look at the saved batch. If it is sound, lower the learning rate or clip the gradient."
+    finding = FindingRecord("spike", "warning", "", None, cause, "this step's update, unless it is clipped.", mend)
+    if not replays:
+        finding.cause, finding.mend = f"{cause} Only the first spikes are replayed.", ""
+        return Blame(finding, None)
+    try:
+        results = _replays(backward, scale)
+    except CannotReplay as reason:
+        finding.cause += f" The step could not be replayed: {reason}."
+        return Blame(finding, next(iter(backward.forwards), None), None, abs(float(backward.loss or 0)))
+    sizes = [math.hypot(*(s.norm for s in result.trace._record.passes[0].params.values())) for result in results]
+    result, finding.where, finding.site, why = _where_it_grows(results, usual, math.sqrt(norm / typical), backward.site)
+    finding.cause, finding.site = f"{finding.cause} {why}", finding.site or result.forward.site
+    return Blame(finding, result.forward, result, max(sizes))
+
+
+def _where_it_grows(
+    results: list[Replay], usual: Usual, limit: float, loss_site: Site | None
+) -> tuple[Replay, str, Site | None, str]:
+    """The first activation that is unusually large; else the first gradient, in backward order."""
+    for result in results:
+        record = result.trace._record
+        for position, (name, size) in enumerate(result.activations.items()):
+            if (was := usual.get((name, "activation"))) and size > limit * was:
+                call = next(index for index, call in enumerate(record.calls) if call.name == name)
+                why = (
+                    f"The output of {title(name)} is the first that is unusual, at {number(size / was)} times its size"
+                )
+                why += ", so look at the batch." if not position else " in the last sampled step."
+                return result, name, record.calls[call].site, why
+    for result in reversed(results):
+        record = result.trace._record
+        grown = _first_grown(record, usual, limit)
+        if grown is not None and grown[0] is None:
+            why = f"The loss already sends back {number(grown[1])} times the usual gradient, so look at the targets."
+            return result, "loss", loss_site, why
+        if grown is not None and (found := _steepest(record, grown[0])):
+            return result, *found
+    found = _steepest(results[-1].trace._record, None)
+    return (results[-1], *found) if found else (results[-1], "loss", loss_site, "No single layer stands out.")
+
+
+def _first_grown(record: TraceRecord, usual: Usual, limit: float) -> tuple[int | None, float] | None:
+    """The call inside which the gradient first outgrows its usual size; None for the code after the model."""
+    backward, events = record.passes[0], []
+    for call in range(len(record.calls)):
+        events.append((2 * max(record.within(call)) + 1, -call, call, "grad_output"))
+        events.append((2 * call, 0, call, "grad_input"))
+    for _, _, call, side in sorted(events, reverse=True):
+        parts = gradients.measured(backward, call, side)  # type: ignore[arg-type]
+        was = usual.get((record.calls[call].name, side))
+        if parts and was and (size := concatenate(parts).rms) > limit * was:
+            return (call if side == "grad_input" else record.calls[call].parent), size / was
+    return None
+
+
+def _steepest(record: TraceRecord, call: int | None) -> tuple[str, Site | None, str] | None:
+    index = PassIndex(record, record.passes[0])
+    moves = [index.move(step) for step in index.backward.steps if call in (None, record.ops[step.op].call)]
+    move = max((move for move in moves if move.gain and move.call is not None), key=lambda m: m.gain or 0, default=None)
+    if move is None or move.call is None:
+        return None
+    why = f"It grows most at {move.name}, with gain {number(move.gain or 0)}: {move.reason}."
+    return index.addresses[move.call], move.site, why

@@ -1,0 +1,293 @@
+"""Follows forwards and backward passes, and gathers them into the window of the step that they belong to."""
+
+import contextlib
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from gradtap import _torch
+from gradtap._calls import source
+from gradtap._calls.names import Model, Names
+from gradtap._calls.selectors import Selector, Where
+from gradtap._errors import GradtapError, warn
+from gradtap._watch.alarms import NonFiniteStep
+from gradtap._watch.guard import Forward, on_gradient
+from gradtap._watch.meter import Meter
+from gradtap._watch.probe import Position, Probe
+from gradtap._watch.sampler import Sampler
+from gradtap._watch.window import Gradients, Pass, Rows, Window
+
+_HOOK_KEYS = itertools.count(-1, -1)  # torch counts upwards
+_MOST_HARVESTS = 8  # steps for which a sampler waits for a forward's backward
+_MOST_HELD = 64  # compiled forwards that wait for theirs
+
+
+class Follower:
+    """A subclass says which steps are sampled, and where each ends."""
+
+    def __init__(self, model: Model, where: Where) -> None:
+        self.names = Names(model)
+        self.selector = Selector(where, self.names)
+        self.hook_key = next(_HOOK_KEYS)
+        self.meter = Meter()
+        self.position = Position()
+        self.window = Window(sampled=False)
+        self.windows = 0
+        self.sampler: Sampler | None = None
+        self.order: dict[str, int] = {}  # of the modules, as they first ran
+        self.paused = False
+        self.compiled = False  # whether any of the model is, so that a sampler's mode would cost another graph
+        self.gating = False  # whether the eager parts of a compiled model must pass gates in this step
+        self.unclaimed = Rows()  # activations from compiled code that no backward has followed yet
+        self.compiled_forwards: dict[int, Forward] = {}
+        self.parameters: dict[str, Tensor] = {}
+        self.failed = False
+        self._probes: weakref.WeakKeyDictionary[nn.Module, Probe] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count(1)
+        self._running: tuple[weakref.ref[Any], Pass] | None = None
+        self._retired: list[Sampler] = []
+        self._deferred: Pass | None = None
+        self._evaluating = False
+        self._settings = contextlib.ExitStack()
+
+    def attach(self) -> None:
+        self._attach_new(self.names.roots().values())
+        if self.names.open_ended:
+            _torch.never_compile_alone(Follower._discover)
+            self._settings.enter_context(_torch.global_hooks)
+            self._settings.enter_context(register_module_forward_pre_hook(self._discover))
+        _torch.forget_compiled()
+
+    def _attach_new(self, given: Any) -> None:
+        self.compiled = self.compiled or any(_torch.is_compiled(m) for root in given for m in _torch.members(root))
+        roots = set(self.names.roots())
+        for name, module in self.names.modules():
+            if module not in self._probes and not isinstance(module, torch.jit.ScriptModule):
+                selected = bool(self.selector.terms_for(name, module))
+                self._probes[module] = Probe(module, name, self, selected=selected, root=name in roots)
+
+    def _discover(self, module: nn.Module, args: Any) -> None:
+        """With no model given, the outermost modules that have parameters are it."""
+        if not torch.compiler.is_dynamo_compiling() and not self.position.depth and module not in self._probes:
+            self.safely(self._adopt, module)
+
+    def _adopt(self, module: nn.Module) -> None:
+        inner = module
+        while (wrapped := _torch.wrapped(inner)) is not None:
+            inner = wrapped
+        if inner in self._probes or self.paused or next(inner.parameters(), None) is None:
+            return
+        self.names.of(inner, inside=False)
+        self._attach_new([module])
+        self.parameters = {}
+        if inner is module and module in self._probes:  # torch has listed this call's pre-hooks already
+            frame = next(frame for frame in _torch.frames(sys._getframe()) if frame.f_code.co_name == "inner")
+            self._probes[module]._before(module, frame.f_locals["args"], _torch.hook_kwargs(frame))
+
+    def detach(self) -> None:
+        self.paused = True
+        self._settings.close()
+        for probe in list(self._probes.values()):
+            probe.remove()
+        self._probes.clear()
+        self.stop_sampling()
+        self.window, self.compiled_forwards, self.parameters = Window(sampled=False), {}, {}
+
+    def safely(self, job: Callable[..., Any], *args: Any, default: Any = None) -> Any:
+        try:
+            return job(*args)
+        except NonFiniteStep:
+            raise
+        except Exception as error:
+            self.fail(error)
+            return default
+
+    def fail(self, error: Exception) -> None:
+        if not self.failed:
+            self.failed = True
+            what = str(error) if isinstance(error, GradtapError) else f"{type(error).__name__}: {error}"
+            warn(f"gradtap.watch failed, so its records may have gaps. Training goes on. {what}")
+
+    @contextlib.contextmanager
+    def pausing(self) -> Iterator[None]:
+        was, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = was
+
+    # What a subclass decides
+
+    def next_window(self) -> Window:
+        raise NotImplementedError
+
+    def notice_skipped_steps(self) -> None:
+        raise NotImplementedError
+
+    def before_discard(self) -> None:
+        """The gradients were zeroed with no step."""
+
+    def after_pass(self, backward: Pass) -> None:
+        raise NotImplementedError
+
+    # Forwards
+
+    def begin(self) -> None:
+        """Something is computed for the next step."""
+        if self.window.scalings:
+            self.notice_skipped_steps()
+        if self.windows and not self.window.stepped:
+            return
+        self.window, self.windows = self.next_window(), self.windows + 1
+        if self.window.sampled:
+            self.parameters = {}  # FSDP and tensor parallelism replace them, and layers get unfrozen or added
+            running = any(map(_torch.is_compiled_frame, _torch.frames(sys._getframe())))
+            self.compiled = self.compiled or running or any(map(_torch.is_compiled, self._probes))
+        self.gating = self.window.sampled and self.compiled
+        if self.sampler is not None and self.window.sampled and not self.compiled:
+            if _torch.graph_task() == -1:
+                self.sampler.resume()
+            return
+        self.stop_sampling()
+        if self.window.sampled and not self.compiled and _torch.graph_task() == -1:
+            self.sampler = Sampler(self.names, self.selector, self.meter, self.fail)
+            self.sampler.passes.after_pass = lambda: self.safely(self._after_sampled_pass)
+
+    def begin_forward(self, probe: Probe, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Forward:
+        self.begin()
+        if self._evaluating:
+            self.unclaimed = Rows()
+        self._evaluating = not module.training
+        with _torch.unseen():
+            return Forward.of(probe.name, module, args, kwargs, next(self._numbers))
+
+    def hold(self, forward: Forward) -> int:
+        """A compiled graph can hold only a number for it."""
+        self.compiled_forwards[forward.number] = forward
+        for number in list(self.compiled_forwards)[:-_MOST_HELD]:
+            del self.compiled_forwards[number]
+        return forward.number
+
+    def tap(self, tensor: Tensor, name: Callable[[], str]) -> None:
+        if self.paused or not torch.is_grad_enabled() or _torch.in_transform():
+            return
+        if _torch.graph_task() == -1:
+            self.begin()
+        if self.sampler is not None:
+            self.sampler.tap(tensor, name())
+        named = name() if self.gating else None
+
+        def receive(grad: Tensor) -> None:
+            if self.in_backward() is not None and named is not None:
+                self.window.rows.add(named, "tap", "output", self.meter.read(grad))
+
+        if named is not None or not self.position.depth:
+            with _torch.unseen(grad=True):
+                on_gradient(tensor, lambda grad: self.safely(receive, grad))
+
+    # Backward passes
+
+    def receive(self, forward: Forward, key: str, grad: Tensor) -> None:
+        backward = self.safely(self.in_backward)
+        if backward is not None and backward.accumulates:
+            forward.grad_outputs[key] = grad
+            if forward not in backward.forwards:
+                backward.forwards.append(forward)
+
+    def in_backward(self) -> Pass | None:
+        """The running pass. A backward that raises drops its callbacks, which tells it from one that still runs."""
+        if self.paused or _torch.graph_task() == -1:
+            return None
+        if self._running is not None and self._running[0]() is not None:
+            return self._running[1]
+        with _torch.unseen():
+            backward = self._start_pass()
+
+        def end() -> None:
+            self._running = None
+            self.safely(self._end_pass, backward)
+
+        def end_last() -> None:  # DDP and FSDP finish the gradients in callbacks of their own
+            _torch.after_backward(end)
+
+        self._running = (weakref.ref(end_last), backward)
+        _torch.after_backward(end_last)
+        return backward
+
+    def _start_pass(self) -> Pass:
+        self.begin()
+        window = self.window
+        if (earlier := window.gradients()) is not None and earlier.were_reset():
+            self.before_discard()
+            window.passes.clear()
+            window.rows = Rows()
+            if self.sampler is not None:
+                self.sampler.harvest(with_grad_calls=False)
+        window.rows.extend(self.unclaimed)
+        self.unclaimed, self._evaluating = Rows(), False
+        scalings = filter(None, map(_torch.Scaling.of, _torch.live_scalers()))
+        window.scalings = [(scaling, self.meter.fetch(scaling.scale)) for scaling in scalings]
+        running = _torch.running_backward()
+        if running is None:
+            return Pass(None, True, None)
+        backward = Pass(source.locate(start=running.frame), running.accumulates, None)
+        roots = running.roots
+        if roots and all(isinstance(root, Tensor) and root.numel() == 1 and not root.is_complex() for root in roots):
+            if all(_torch.shard_of(root) == "" and not _torch.is_functorch(root) for root in roots):
+                backward.loss = self.meter.fetch(sum((root.reshape(()) for root in roots[1:]), roots[0]))
+        return backward
+
+    def measure_gradients(self, *, sampled: bool) -> Gradients:
+        self.parameters = self.parameters or self.find_parameters()
+        with _torch.unseen():
+            return Gradients.of(self.parameters, self.meter, sampled=sampled)
+
+    def find_parameters(self) -> dict[str, Tensor]:
+        return {name: parameter for name, parameter in self.names.parameters().items() if parameter.is_leaf}
+
+    def _end_pass(self, backward: Pass) -> None:
+        if self.paused:
+            return
+        if backward.accumulates:  # now, since the loop may clip before it steps
+            backward.gradients = self.measure_gradients(sampled=self.window.sampled)
+        for forward in backward.forwards:
+            self.compiled_forwards.pop(forward.number, None)
+        self.window.passes.append(backward)
+        if len(self.window.passes) > 1:
+            self.window.trim()
+        if self.sampler is not None and self.sampler.passes.running:
+            self._deferred = backward
+        else:
+            self.after_pass(backward)
+
+    def _after_sampled_pass(self) -> None:
+        backward, self._deferred = self._deferred, None
+        if backward is not None:
+            self.after_pass(backward)
+
+    def harvest(self, *, with_grad_calls: bool) -> None:
+        """Move the sampler's rows into the window, and let it go unless a forward still waits for its backward."""
+        if self.sampler is not None:
+            self.window.rows.extend(self.sampler.harvest(with_grad_calls=with_grad_calls))
+            if self.sampler.holds_graph and self.sampler.harvests < _MOST_HARVESTS:
+                self.sampler.pause()
+            else:
+                self.stop_sampling()
+
+    def lift_modes(self) -> list[Callable[[], None]]:
+        """Take the samplers' modes off the stack, and give what puts them back."""
+        self._retired = [sampler for sampler in self._retired if not sampler.pause()]
+        return [self.sampler.resume] if self.sampler is not None and self.sampler.lift() else []
+
+    def stop_sampling(self) -> None:
+        if self.sampler is not None:
+            self.sampler.close()
+            self._retired.append(self.sampler)
+            self.sampler = None
+        self._retired = [sampler for sampler in self._retired if not sampler.pause()]

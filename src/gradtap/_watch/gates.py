@@ -1,0 +1,157 @@
+"""Measuring inside compiled code: each tensor is multiplied by a one that comes from an opaque operator.
+
+The operator runs Python at every step, and decides there whether the step is sampled, so one graph serves all steps.
+It learns its module from a tensor, so blocks that share compiled code can go on sharing it.
+"""
+
+import functools
+import json
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtap import _torch
+from gradtap._calls import entries
+
+Observer = Callable[[str, str, list[Tensor], int], int]
+OBSERVERS: dict[int, Observer] = {}  # by the number in a module's handle
+OPAQUE = "<object>"
+
+
+@functools.cache
+def operator() -> Any:
+    @torch.library.custom_op("gradtap::observe", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+    def observe(handle: Tensor, kind: str, key: str, tensors: list[Tensor], token: Tensor) -> Tensor:
+        observer = OBSERVERS.get(int(handle))
+        number = 0 if observer is None else observer(kind, key, tensors, int(token))
+        return torch.tensor(number, device="cpu") if kind == "forward" else _one(tensors[0])
+
+    observe.register_fake(lambda handle, kind, key, ts, token: handle.clone() if kind == "forward" else _one(ts[0]))
+    torch.compiler.allow_in_graph([enter, leave])
+    return observe
+
+
+def _one(like: Tensor) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=like.device)
+
+
+class _Gate(torch.autograd.Function):
+    gradtap_op = ("watch", "gate")
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, handle: Tensor, token: Tensor, kind: str, keys: str) -> Tensor:
+        ctx.save_for_backward(handle, token)
+        ctx.kind, ctx.keys = kind, keys
+        return tensor * (operator()(handle, "activation", keys, [tensor], token) if kind == "grad_output" else 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        handle, token = ctx.saved_tensors
+        return grad * operator()(handle, ctx.kind, ctx.keys, [grad.detach()], token), None, None, None, None
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[tuple[Tensor, list[tuple[Tensor, Tensor, int]], list[Tensor]]] = []
+
+
+_entered = _Entered()  # dynamo refuses to let a hook change Python state under checkpointing, and can't see this
+
+
+def _by_tensor(keys: list[str], tensors: list[Tensor]) -> list[tuple[Tensor, str]]:
+    groups: dict[int, tuple[Tensor, list[str]]] = {}
+    for key, tensor in zip(keys, tensors, strict=True):
+        if entries.is_differentiable(tensor) and tensor.layout is torch.strided and not _torch.is_dtensor(tensor):
+            groups.setdefault(id(tensor), (tensor, []))[1].append(key)
+    return [(tensor, json.dumps(names)) for tensor, names in groups.values()]
+
+
+def enter(handle: Tensor, keys: list[str], tensors: list[Tensor], call: Any) -> list[Tensor]:
+    """The inputs that the call must get. `call` has the arguments of one that may have to be replayed."""
+    token = handle
+    if call is not None:
+        held: list[Tensor] = []
+        description = json.dumps([_describe(call, held), _autocast()])
+        token = operator()(handle, "forward", description, [tensor.detach() for tensor in held], handle)
+    copies = []
+    for tensor, names in _by_tensor(keys, tensors) if not _torch.in_transform() else ():
+        alone = sum(_torch.memory(other) == _torch.memory(tensor) for other in tensors if other is not tensor) == 0
+        if tensor.requires_grad and alone:
+            copy = _Gate.apply(tensor, handle, token, "grad_input", names)
+            if copy.stride() == tensor.stride():
+                copies.append((tensor, copy, _torch.version(copy)))
+    _entered.calls.append((token, copies, tensors))
+    changes = {id(original): copy for original, copy, _ in copies}
+    return [changes.get(id(tensor), tensor) for tensor in tensors]
+
+
+def leave(handle: Tensor, keys: list[str], tensors: list[Tensor]) -> list[Tensor]:
+    """The outputs that the caller must get. What aliased an input without the gates still does."""
+    token, copies, inputs = _entered.calls.pop()
+    changes: dict[int, Tensor] = {}
+    written = {id(copy) for _, copy, version in copies if _torch.version(copy) != version}
+    others = [*inputs, *(copy for _, copy, _ in copies), *tensors]
+    for tensor, names in _by_tensor(keys, tensors) if not _torch.in_transform() else ():
+        aliased = any(other is not tensor and _torch.memory(other) == _torch.memory(tensor) for other in others)
+        if id(tensor) in written or not (aliased or any(tensor is other for other in others[: -len(tensors)])):
+            changes[id(tensor)] = _Gate.apply(tensor, handle, token, "grad_output", names)
+    for original, copy, _ in copies:
+        if id(copy) in written:
+            original.copy_(changes.get(id(copy), copy))
+        for tensor in tensors:
+            if tensor is copy:
+                changes[id(tensor)] = original
+            elif _torch.memory(tensor) == _torch.memory(copy) and tensor.dtype == copy.dtype:
+                changes[id(tensor)] = _same_view(original, tensor, copy)
+    return [changes.get(id(tensor), tensor) for tensor in tensors]
+
+
+def _same_view(original: Tensor, view: Tensor, copy: Tensor) -> Tensor:
+    if view.numel() == copy.numel() and view.is_contiguous() and copy.is_contiguous():
+        return original.view(view.shape)
+    return original.as_strided(view.shape, view.stride(), original.storage_offset() + view.storage_offset())
+
+
+def _autocast() -> list[tuple[str, str]]:
+    kinds = [kind for kind in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(kind)]
+    return [(kind, str(torch.get_autocast_dtype(kind)).removeprefix("torch.")) for kind in kinds]
+
+
+def plain(value: Any) -> Any:
+    """As much of an argument as a graph can carry. Dynamo traces this."""
+    if isinstance(value, (Tensor, bool, int, float, str)) or value is None:
+        return value
+    if type(value) is tuple or type(value) is list:
+        return type(value)([plain(item) for item in value])
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {key: plain(item) for key, item in value.items()}
+    return OPAQUE
+
+
+def _describe(value: Any, held: list[Tensor]) -> Any:
+    if isinstance(value, Tensor) and not _torch.is_dtensor(value):
+        if not any(value is other for other in held):
+            held.append(value)
+        return ["tensor", next(place for place, other in enumerate(held) if other is value), value.requires_grad]
+    if isinstance(value, tuple | list):
+        return ["tuple" if isinstance(value, tuple) else "list", [_describe(item, held) for item in value]]
+    if isinstance(value, dict):
+        return ["dict", {key: _describe(item, held) for key, item in value.items()}]
+    return ["value", value if isinstance(value, bool | int | float | str | None) else OPAQUE]
+
+
+def rebuild(description: Any, tensors: list[Tensor]) -> Any:
+    """The arguments that `enter` described. It raises LookupError if a graph could not carry one of them."""
+    kind, content, *rest = description
+    if kind == "tensor":
+        return tensors[content].requires_grad_(rest[0])
+    if kind == "dict":
+        return {key: rebuild(item, tensors) for key, item in content.items()}
+    if kind != "value":
+        return (tuple if kind == "tuple" else list)(rebuild(item, tensors) for item in content)
+    if content == OPAQUE:
+        raise LookupError
+    return content

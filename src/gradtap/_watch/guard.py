@@ -1,0 +1,72 @@
+"""What is kept of every outermost forward, so that its step can be replayed. The graph holds it until a backward."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradtap import _torch
+from gradtap._calls import entries, source
+from gradtap._calls.conditions import Conditions
+from gradtap._capture.views import Window
+from gradtap._records import Site
+
+
+@dataclasses.dataclass(eq=False)
+class Forward:
+    name: str
+    module: nn.Module
+    call: tuple[tuple[Any, ...], dict[str, Any]] | None  # None where it could not be kept
+    conditions: Conditions
+    site: Site | None
+    number: int  # among the watch's forwards
+    grad_outputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    compiled: bool = False
+
+    @staticmethod
+    def of(name: str, module: nn.Module, args: Any, kwargs: dict[str, Any], number: int) -> "Forward":
+        copies: dict[int, Tensor] = {}
+
+        def copy(tensor: Tensor) -> Tensor:  # the model, or a loader that reuses its buffers, may overwrite it
+            if id(tensor) not in copies:
+                copies[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            return copies[id(tensor)]
+
+        call = entries.replace((args, dict(kwargs)), copy)
+        return Forward(
+            name, module, call, Conditions(module, copies.values(), copy_large=False), source.locate(), number
+        )
+
+    def inputs(self) -> dict[str, Any]:
+        return {} if self.call is None else entries.Signature.of(self.module.forward).bind(*self.call)
+
+    def size(self) -> int:
+        tensors = (*entries.tensors({"": self.call}).values(), *self.grad_outputs.values())
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def on_gradient(tensor: Tensor, receive: Callable[[Tensor], None]) -> None:
+    """Hand over the gradient of a tensor that has a node. A tensor hook would show in traces as the user's."""
+    fired = [-1]
+
+    def hook(index: int, window: Window | None, grads: Sequence[Tensor | None]) -> None:
+        grad, task = grads[index], _torch.graph_task()
+        if grad is not None and fired[0] != task and not _torch.is_functorch(grad):
+            fired[0] = task
+            with _torch.unseen():
+                receive(grad.detach() if window is None else window.into(window.blank(grad).copy_(grad)))
+
+    if tensor.grad_fn is None:
+        return
+    tensor.grad_fn.register_prehook(functools.partial(hook, tensor.output_nr, None))
+    base = _torch.base(tensor)
+    if base is not None and base.grad_fn is not None and (window := Window.of(tensor, base)) and not window.overlaps:
+        # If the view is written in place, its own node never runs.
+        base.grad_fn.register_prehook(functools.partial(hook, base.output_nr, window))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return _torch.is_ordinary(tensor) and tensor.dtype is not torch.complex128

@@ -1,0 +1,172 @@
+"""Runs a kept forward and its backward again under a full trace, and leaves everything as it was."""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from gradtap import _torch
+from gradtap._calls import entries, names
+from gradtap._calls.conditions import using
+from gradtap._capture import stats
+from gradtap._trace import Trace, trace
+from gradtap._watch.guard import Forward
+
+T = TypeVar("T")
+
+
+class CannotReplay(Exception):
+    pass
+
+
+@dataclass
+class Replay:
+    forward: Forward
+    trace: Trace
+    finite_outputs: bool = True
+    finite_seeds: bool = True
+    activations: dict[str, float] = field(default_factory=dict)  # by module, in order of exit: the typical entry
+
+
+def apart(job: Callable[[], T]) -> T:
+    """On a thread of its own: the caller may be in a backward, in compiled code, or under modes and autocast."""
+    outcome: list[Any] = []
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def run() -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                # The device's own thread may be the one that waits for this.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                if stream is not None:
+                    torch.cuda.set_device(stream.device)
+                    stack.enter_context(torch.cuda.stream(stream))
+                outcome.append(job())
+        except BaseException as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=run, name="gradtap replay")
+    thread.start()
+    try:
+        thread.join()
+    finally:
+        thread.join()  # after a keyboard interrupt too: the model must have its own parameters back
+    if isinstance(outcome[0], BaseException):
+        raise outcome.pop()
+    return outcome[0]
+
+
+def is_finite(tensor: Tensor) -> bool:
+    with _torch.unseen():
+        return not stats.measure(tensor.detach()).nonfinite
+
+
+def replay(forward: Forward, scale: float) -> Replay:
+    module = forward.module
+    if any(map(_torch.is_fsdp, module.modules())) or any(map(_torch.is_dtensor, module.parameters())):
+        raise CannotReplay("its parameters are sharded, and gathering them on one rank alone would hang the job")
+    if forward.call is None:
+        raise CannotReplay("compiled code was given an argument that is not a tensor, a number or a container of them")
+    guard = _torch.NoCollectives() if _torch.is_distributed() else contextlib.nullcontext()
+    try:
+        with _protected(module), forward.conditions.again(), guard:
+            return _run(forward, scale)
+    except _torch.Collective as error:
+        raise CannotReplay(str(error)) from None
+    except Exception as error:
+        raise CannotReplay(f"it raised {type(error).__name__}: {str(error).strip()[:200]}") from None
+
+
+@contextlib.contextmanager
+def _protected(module: nn.Module) -> Iterator[None]:
+    """The model gets copies of its parameters and attributes, so no hook of theirs fires and no write lasts."""
+    parameters = list(module.parameters())
+    grads = [parameter.grad for parameter in parameters]
+    attributes = [(vars(member), dict(vars(member))) for member in module.modules()]
+    copies = {id(p): nn.Parameter(p.detach().clone(), p.requires_grad) for p in parameters if type(p) is nn.Parameter}
+    torchs_own = vars(nn.Module()).keys()
+    try:
+        for parameter in parameters:  # the forward may reach one by a reference of its own
+            parameter.grad = None
+        for table, before in attributes:
+            for key in before.keys() - torchs_own:
+                if type(before[key]) in (list, dict, set):
+                    table[key] = copy.copy(before[key])
+                elif type(before[key]) is Tensor:
+                    table[key] = before[key].detach().clone()
+        with using(module, copies):
+            yield
+    finally:
+        for table, before in attributes:
+            table.clear()
+            table.update(before)
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = grad
+
+
+def _run(forward: Forward, scale: float) -> Replay:
+    copies = {id(tensor): tensor.clone() for tensor in entries.tensors({"": forward.call}).values()}
+    args, kwargs = entries.replace(forward.call, lambda tensor: copies[id(tensor)])
+    called = {id(module): name for name, module in reversed(list(names.walk(forward.module, forward.name)))}
+    result = Replay(forward, trace({forward.name: forward.module}, keep="stats"))
+
+    def measure(module: nn.Module, _: Any, output: Any) -> None:
+        with _torch.unseen():
+            sizes = [stats.measure(t.detach()).rms for t in entries.entries({"": output}).values()]
+        if sizes and id(module) in called:
+            result.activations.setdefault(called[id(module)], max(sizes))
+
+    try:
+        with register_module_forward_hook(measure):
+            outputs = entries.entries({"output": forward.module(*args, **kwargs)})
+        roots, seeds = _seeds(result, outputs, scale)
+        with contextlib.ExitStack() as stack:
+            for kind, _, _ in forward.conditions.autocast:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            torch.autograd.backward(roots, seeds)
+    finally:
+        result.trace._close(failed=True)
+    return result
+
+
+def _seeds(result: Replay, outputs: dict[str, Tensor], scale: float) -> tuple[list[Tensor], list[Tensor]]:
+    kept = {id(outputs[key]): (outputs[key], grad) for key, grad in result.forward.grad_outputs.items()}
+    inner = _feeding_others([output for output, _ in kept.values()])
+    roots, seeds = [], []
+    for output, grad in kept.values():
+        with _torch.unseen():
+            seed, finite = (grad / scale).to(output.dtype), is_finite(grad)
+        if id(output) in inner:  # as logits beside their loss: what was kept includes the share from inside
+            if finite:
+                output.register_hook(lambda share, total=seed: total if is_finite(share) else share)
+            continue
+        spoiled = not is_finite(output)
+        result.finite_outputs &= not spoiled or finite
+        result.finite_seeds &= finite
+        if spoiled and not finite:  # a stand-in loss whose gradient the bad entries spoil, so the trace follows them
+            output, seed = (output * output).abs().sum(), torch.ones((), device=output.device)
+        elif not finite:
+            seed = seed.nan_to_num(0, 0, 0)
+        roots.append(output)
+        seeds.append(seed)
+    return roots, seeds
+
+
+def _feeding_others(outputs: list[Tensor]) -> set[int]:
+    """The ids of the outputs from which another is computed."""
+    edges: set[Any] = set()
+    seen = set()
+    pending = [output.grad_fn for output in outputs] if len(outputs) > 1 else []
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            edges.update(node.next_functions)
+            pending.extend(parent for parent, _ in node.next_functions)
+    return {id(output) for output in outputs if (output.grad_fn, output.output_nr) in edges}

@@ -1,0 +1,114 @@
+"""Turns a sampled step's readings into a line of the store, and into numbers for `log`."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+
+from gradtap._records import Stats, concatenate
+from gradtap._store import lines
+from gradtap._store.lines import DeadUnits, SampleLine, StepLine
+from gradtap._watch.meter import Fetched, Reading
+from gradtap._watch.window import Relu
+
+_UNSAFE = re.compile(r"[^\w\-./ ]|(?<![\w\-])[./]|[./]$", re.ASCII)  # in the name of an MLflow metric
+
+
+@dataclass(slots=True)
+class Row:
+    name: str
+    kind: str
+    key: str
+    readings: list[Reading]
+    factor: float = 1.0
+    shard: str = ""
+    weight: tuple[Fetched, int] | None = None  # of an update: where its weight's norm will be
+
+    def stats(self) -> Stats:
+        return concatenate([reading.stats() for reading in self.readings]).times(self.factor)
+
+
+@dataclass
+class Sample:
+    step: StepLine
+    rows: list[Row] = field(default_factory=list)
+    relus: list[Relu] = field(default_factory=list)
+
+    def line(self) -> SampleLine:
+        rows = self.rows
+        weights = [None if row.weight is None else float(row.weight[0].values[row.weight[1]]) for row in rows]
+        for row, weight in zip(rows, weights, strict=True):
+            row.factor = 1 / weight if weight else row.factor
+        stats = [row.stats() for row in rows]
+        numbers: dict[str, list[Any]] = {name: [getattr(s, name) for s in stats] for name in lines.FLOATS[:-1]}
+        numbers["weight_norm"] = weights
+        spoiled = [i for i, s in enumerate(stats) if not math.isfinite(s.norm * s.norm)]
+        return SampleLine(
+            self.step.step,
+            self.step.optimizer,
+            name=[row.name for row in rows],
+            kind=[row.kind for row in rows],
+            key=[row.key for row in rows],
+            dtype=[s.dtype for s in stats],
+            numel=[s.numel for s in stats],
+            zeros=[s.zeros for s in stats],
+            nonfinite=[s.nonfinite for s in stats],
+            histogram=_histograms(rows),
+            shard=[row.shard for row in rows] if any(row.shard for row in rows) else [],
+            relus=_dead_units(self.relus),
+            infinite=[m for i in spoiled for name in numbers for m in lines.infinite(f"{name}.{i}", numbers[name][i])],
+            **{name: _shortened(column, stats) for name, column in numbers.items()},
+        )
+
+
+def _shortened(column: list[Any], stats: list[Stats]) -> list[Any]:
+    """Nine digits hold a float32 exactly."""
+    return [x if not x or s.dtype == "float64" else float(f"{x:.9g}") for x, s in zip(column, stats, strict=True)]
+
+
+def _histograms(rows: list[Row]) -> list[list[int]]:
+    """Estimated counts of entries by the power of ten of their magnitude, for all rows at once."""
+    parts = [(index, row.factor, r) for index, row in enumerate(rows) for r in row.readings if len(r.sample)]
+    if not parts:
+        return [[] for _ in rows]
+    lengths = [len(reading.sample) for _, _, reading in parts]
+    with numpy.errstate(all="ignore"):
+        sizes = numpy.abs(numpy.concatenate([r.sample for _, _, r in parts]))
+        powers = numpy.log10(sizes * numpy.repeat([factor for _, factor, _ in parts], lengths))
+    known = numpy.isfinite(powers)
+    powers = numpy.floor(powers[known]).astype(numpy.int64)
+    owners = numpy.repeat([index for index, _, _ in parts], lengths)[known]
+    weights = numpy.repeat([r.stored * r.repeats / len(r.sample) for _, _, r in parts], lengths)[known]
+    low = int(powers.min(initial=0))
+    width = int(powers.max(initial=0)) - low + 1
+    table = numpy.bincount(owners * width + (powers - low), weights, len(rows) * width).reshape(-1, width).round()
+    starts, ends = (table > 0).argmax(1).tolist(), (width - (table[:, ::-1] > 0).argmax(1)).tolist()
+    counts = table.astype(numpy.int64).tolist()
+    return [[low + a, *row[a:b]] if row[a] else [] for row, a, b in zip(counts, starts, ends, strict=True)]
+
+
+def _dead_units(relus: list[Relu]) -> list[DeadUnits]:
+    """Those ReLUs of which half the units or more were silent, in the micro-batch where the fewest were."""
+    found: dict[object, DeadUnits] = {}
+    for relu in relus:
+        dead, fired = map(int, relu.counts.values)
+        place = (relu.site.file, relu.site.line, relu.site.source) if relu.site else ()
+        key = (relu.name, relu.site, relu.units)
+        if key not in found or dead < found[key].dead:
+            found[key] = DeadUnits(relu.name, relu.units, dead, relu.samples, fired, *place)
+    return [units for units in found.values() if 2 * units.dead >= units.units]
+
+
+def metrics(step: StepLine, sample: SampleLine) -> dict[str, float]:
+    """Flat names and plain floats, as `wandb.log` and `mlflow.log_metrics` take them."""
+    prefix = f"gradtap/optimizer{step.optimizer}" if step.optimizer else "gradtap"
+    found = {f"{prefix}/total_grad": step.grad_norm, f"{prefix}/loss": step.loss}
+    for name, kind, key, norm in zip(sample.name, sample.kind, sample.key, sample.norm, strict=True):
+        entry = f"/{key}" if kind in ("activation", "grad_output", "grad_input") and key != "output" else ""
+        metric = _UNSAFE.sub("_", f"{prefix}/{kind}/{name[-180:] or 'model'}{entry[:40]}")
+        while metric in found:
+            metric += "_"
+        found[metric] = norm
+    return {metric: float(value) for metric, value in found.items() if value is not None}

@@ -1,0 +1,89 @@
+"""`watch` and its handle."""
+
+import atexit
+import os
+from typing import TYPE_CHECKING, Any, Literal
+
+from gradtap._calls.names import Model
+from gradtap._calls.selectors import Where
+from gradtap._calls.tracker import Session
+from gradtap._errors import GradtapError, warn
+
+if TYPE_CHECKING:
+    from gradtap._watch.steps import Log, Steps
+
+WATCHING: list["Steps"] = []
+
+
+def _stop_in_child() -> None:
+    for steps in WATCHING:  # a data loader's worker inherits the hooks and the open file
+        steps.paused = True
+        steps.stop_sampling()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)
+
+
+def watch(
+    model: Model,
+    path: str | os.PathLike[str],
+    where: Where = "**",
+    *,
+    every: int = 50,
+    on_nonfinite: Literal["continue", "raise"] = "continue",
+    log: "Log | None" = None,
+) -> "Watch":
+    """Record a training run in the folder `path`, until the watch is closed.
+
+        with gradtap.watch(model, "runs/a"):
+            train(model)
+        print(gradtap.load("runs/a"))
+
+    Steps 0, `every`, ... are recorded in full, and given to `log(dict, step=)`. Every step is guarded: the first
+    non-finite gradient, and a spike, are replayed under a trace before the optimizer applies them.
+    """
+    from gradtap._watch.steps import Steps
+
+    if not isinstance(path, str | os.PathLike):
+        raise GradtapError(f"path must name a folder for the run, as in watch(model, 'runs/a'); got {path!r}.")
+    if type(every) is not int or every < 1:
+        raise GradtapError(f"every must be a whole number of steps, 1 or more, not {every!r}.")
+    if on_nonfinite not in ("continue", "raise"):
+        raise GradtapError(f"on_nonfinite must be 'continue' or 'raise', not {on_nonfinite!r}.")
+    if log is not None and not callable(log):
+        raise GradtapError(f"log must be a function such as wandb.log, not a {type(log).__name__}.")
+    return Watch(Steps(model, where, path, every, raises=on_nonfinite == "raise", log=log))
+
+
+class Watch(Session):
+    """The handle of a `watch`."""
+
+    __module__ = "gradtap"
+
+    def __init__(self, steps: "Steps") -> None:
+        self._steps: Any = steps
+        self._folder = steps.writer.folder
+        steps.attach()
+        WATCHING.append(steps)
+        atexit.register(self._at_exit, os.getpid())
+
+    def __repr__(self) -> str:
+        return f"<Watch into {self._folder}: {'closed' if self._steps is None else 'open'}>"
+
+    def _at_exit(self, pid: int) -> None:
+        if pid == os.getpid():
+            self._close(failed=True)
+
+    def _close(self, *, failed: bool) -> None:
+        steps, self._steps = self._steps, None
+        if steps is None:
+            return
+        atexit.unregister(self._at_exit)
+        WATCHING.remove(steps)
+        steps.close()
+        if not (failed or steps.count or steps.failed):
+            warn(
+                "The watch saw no step, so it recorded nothing. Train inside it, and check that it is this model "
+                "that runs, not a copy."
+            )
