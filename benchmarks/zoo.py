@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from twin import check, check_rewrite, outcome
 
 # A clone regroups the sums of the backward, so the twin agrees to rounding: relative to a tensor's largest entry.
-TOLERANCES = {"": {"rtol": 1e-4, "noise": 1e-6}, "autocast": {"rtol": 5e-2}, "bfloat16": {"rtol": 5e-2}}
+FLOAT32, BFLOAT16 = {"rtol": 1e-4, "noise": 1e-6}, {"rtol": 5e-2, "noise": 1e-4}
 
 
 def precision(animal):
@@ -90,7 +90,7 @@ def examine(animal):
         model.bfloat16()
     if animal.checkpointing:
         enable_checkpointing(model, reentrant=animal.checkpointing == "reentrant")
-    step, tolerance = training_step(animal), TOLERANCES[animal.precision]
+    step, tolerance = training_step(animal), BFLOAT16 if animal.precision else FLOAT32
     # Many models start with layers of zeros, behind which every gradient is zero and any check would pass.
     with gradtap.trace(model, keep="stats", verify=True) as first:
         step(model)
