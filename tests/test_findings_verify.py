@@ -79,7 +79,7 @@ def test_a_wrong_one_is(forward, backward, rows):
         (torch.sign, lambda g, x: g * (x.abs() < 1), "straight-through"),
         (lambda x: x.clamp(-0.1, 0.1), lambda g, x: g, "straight through"),
         (lambda x: x.view_as(x), lambda g, x: -0.3 * g, "reversal"),
-        (lambda x: x * np.random.rand(), lambda g, x: g, "could not check"),
+        (lambda x: x * np.random.default_rng().random(), lambda g, x: g, "could not check"),
     ],
 )
 def test_what_is_meant_or_cant_be_checked_is_a_note(forward, backward, words):
