@@ -1,25 +1,54 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# torchvision needs a torch of its own, so the zoo and the benchmarks have a second environment.
+VISION ?= .venv-vision
 
-.PHONY: demo test lint
+.PHONY: demo test lint faults zoo bench bench-attribution matrix install-check
 
 demo: $(VENV)/.base
 	$(BIN)/gradtap demo
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/python tests/browser.py
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+faults: $(VENV)/.test
+	$(BIN)/python benchmarks/faults.py
+
+zoo: $(VISION)/.ready
+	$(VISION)/bin/python benchmarks/zoo.py
+
+bench: $(VISION)/.ready $(VENV)/.test
+	$(VISION)/bin/python benchmarks/speed.py
+	$(BIN)/python tests/browser.py
+	$(BIN)/python benchmarks/scaling.py
+
+bench-attribution: $(VISION)/.ready
+	$(VISION)/bin/python benchmarks/attribution.py
+
+matrix:
+	$(PYTHON) tools/matrix.py
+
+install-check:
+	$(PYTHON) tools/install_check.py
+
 $(VENV)/.base: pyproject.toml requirements/base.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements/base.txt -e .
 	touch $@
 
-$(VENV)/.test: $(VENV)/.base requirements/test.txt
-	$(BIN)/pip install -q -r requirements/base.txt -r requirements/test.txt
+$(VENV)/.test: $(VENV)/.base requirements/test.txt requirements/oracles.txt
+	$(BIN)/pip install -q -r requirements/base.txt -r requirements/test.txt -r requirements/oracles.txt
+	$(BIN)/pip install -q --no-deps zennit==0.5.1
+	touch $@
+
+$(VISION)/.ready: pyproject.toml requirements/vision.txt
+	$(PYTHON) -m venv $(VISION)
+	$(VISION)/bin/pip install -q -r requirements/vision.txt -e .
 	touch $@

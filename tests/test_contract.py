@@ -95,7 +95,7 @@ def test_a_queued_callback_runs_after_the_last_accumulation_unless_the_backward_
 
 def test_the_running_backward_is_on_the_stack_with_its_roots():
     assert _torch.running_backward() is None
-    assert _torch.name_of(in_backward(_torch.running_roots)[0].grad_fn) == "sum"
+    assert _torch.name_of(in_backward(_torch.running_backward).roots[0].grad_fn) == "sum"
     assert in_backward(lambda: any(map(_torch.is_engine_frame, _torch.frames(sys._getframe()))))
 
 

@@ -156,3 +156,26 @@ def test_ddp(tmp_path, monkeypatch):
         torch.testing.assert_close(*found)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_more_compiled_blocks_than_the_recompile_limit_keep_their_own_hooks():
+    model, x, found = nn.Sequential(*(Fn(lambda m, x: m.act(x) + x, act=nn.Tanh()) for _ in range(10))), leaf(3), []
+    for compiled in (False, True):
+        for block in model if compiled else ():
+            block.compile(fullgraph=True, backend="aot_eager")
+        with hook(model, "*.act", grad_input=lambda call: call.grad_input * int(call.name[0])):
+            found += torch.autograd.grad(model(x).sum(), x)
+    torch.testing.assert_close(*found)
+
+
+def test_a_rewriting_tap_breaks_the_graph_or_says_why():
+    def doubled(x):
+        return gradtap.tap(x.sin(), grad=rules.scale(2)).sum()
+
+    x = leaf(3)
+    torch.compile(doubled, backend="aot_eager")(x).backward()
+    torch.testing.assert_close(x.grad, 2 * x.cos())
+    torch.compiler.reset()
+    scale = rules.scale(2)
+    with pytest.raises(Exception, match=r"use gradtap\.hook"):
+        torch.compile(lambda x: gradtap.tap(x, grad=scale), fullgraph=True, backend="aot_eager")(x)

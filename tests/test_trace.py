@@ -1,6 +1,7 @@
 """The life cycle, names, selectors, taps and errors of a trace."""
 
 import gc
+import sys
 import threading
 import weakref
 
@@ -263,3 +264,17 @@ def test_names_stay_text_in_a_terminal():
     for text in (str(t), t.explain("")):
         assert "\x1b" not in text
         assert "[red]\\x1b[2J名" in text
+
+
+@pytest.mark.parametrize("tool", ["trace", "hook", "watch"])
+def test_nesting_that_plain_pytorch_can_run_meets_no_recursion_limit(tool, tmp_path):
+    model, limit = nn.Linear(2, 2), sys.getrecursionlimit()
+    for _ in range((limit - 150) // 4):
+        model = nn.Sequential(model)
+    x = leaf(2)
+    (expected,) = torch.autograd.grad(model(x).sum(), x)
+    options = {"hook": {"where": "**", "grad_output": gradtap.rules.scale(1)}, "watch": {"path": tmp_path}}
+    with getattr(gradtap, tool)(model, **options.get(tool, {})):
+        model(x).sum().backward()
+    assert torch.equal(x.grad, expected)
+    assert sys.getrecursionlimit() == limit

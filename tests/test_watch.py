@@ -54,7 +54,7 @@ def test_a_histogram_counts_entries_by_power_of_ten(tmp_path):
     sizes = torch.tensor([3e-7] * 15000 + [-0.2] * 5000 + [0.0] * 10000)[torch.randperm(30000)]
     model = Fn(lambda m, x: x * m.weight, weight=nn.Parameter(torch.ones(30000)))
     run = watched(model, tmp_path, 1, loss=lambda model, step: model(sizes).sum())
-    assert dict(rows_of(run, "param_grad")[0]["histogram"]) == pytest.approx({-7: 15000, -1: 5000}, rel=0.25)
+    assert dict(rows_of(run, "param_grad")[0]["histogram"]) == pytest.approx({-7: 15000, -1: 5000}, rel=0.35)
 
 
 @pytest.mark.parametrize("size", [100, 40000])

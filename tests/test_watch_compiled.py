@@ -103,3 +103,11 @@ def test_a_tap_in_compiled_code_says_that_it_is_not_recorded(tmp_path):
     model = Fn(lambda m, x: gradtap.tap(m.fc(x), "h"), fc=nn.Linear(4, 2))
     with pytest.warns(gradtap.GradtapWarning, match="tap inside compiled code"):
         watched(torch.compile(model, fullgraph=True, backend="aot_eager"), tmp_path, 1)
+
+
+def test_a_model_that_is_compiled_in_the_middle_of_a_watch(tmp_path):
+    model = residual(1)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    eager = watched(copy.deepcopy(model), tmp_path / "eager", 7, every=5)
+    run = watched(model, tmp_path / "late", 7, every=5, loss=lambda m, step: loss_of(compiled if step > 2 else m, step))
+    assert_same_rows(run.rows(), eager.rows())

@@ -248,7 +248,8 @@ def test_exploding_along_the_depth(tmp_path):
 def test_a_run_that_diverges(tmp_path):
     model = nn.Sequential(nn.Linear(4, 2))
     run = watched(model, tmp_path, 30, 3, optimizer=torch.optim.SGD(model.parameters(), 2.5))
-    assert only(run, "exploding").step < 8
+    assert {finding.kind for finding in run.findings} <= {"exploding", "spike"}
+    assert [(f.step < 8, f.where) for f in run.findings if f.kind == "exploding"] == [(True, "0")]
 
 
 @pytest.mark.parametrize("functional", [False, True])

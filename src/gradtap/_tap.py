@@ -34,7 +34,10 @@ def tap(x: Tensor, name: str | None = None, *, grad: Function | None = None) -> 
         raise GradtapError(f"A tap's name is a string, not {name!r}.")
     if torch.compiler.is_dynamo_compiling():
         _warn_of_compiled_tap()
-        return x if grad is None else _tap_uncompiled(x, name, grad)
+        if grad is None:
+            return x
+        _torch.break_graph("gradtap.tap(grad=) runs between two graphs. With fullgraph=True, use gradtap.hook.")
+        return _tap_uncompiled(x, name, grad)
     return _tap(x, name, grad)
 
 

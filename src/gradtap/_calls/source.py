@@ -40,19 +40,24 @@ def is_launcher(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_execute_script" and is_hidden(frame)
 
 
-@functools.lru_cache(maxsize=4096)
-def _site(code: CodeType, file: str, line: int, caller: Site | None) -> Site:
-    # `code` is in the key so that a notebook cell or a reloaded file that changed is read again.
-    linecache.checkcache(file)
-    return Site(file, line, code.co_name, linecache.getline(file, line).strip(), caller)
+# By the code's id, so that a notebook cell or a reloaded file that changed is read again. Dynamo's code has no hash.
+_SITES: dict[tuple[int, int, Site | None], tuple[CodeType, Site]] = {}
+_MOST_SITES = 8192
+
+
+def site_at(code: CodeType, line: int, caller: Site | None = None) -> Site:
+    known = _SITES.get((id(code), line, caller))
+    if known is None:
+        if len(_SITES) >= _MOST_SITES:
+            _SITES.clear()
+        linecache.checkcache(file := code.co_filename)
+        site = Site(file, line, code.co_name, linecache.getline(file, line).strip(), caller)
+        known = _SITES[id(code), line, caller] = (code, site)
+    return known[1]
 
 
 def site_of(frame: FrameType, caller: Site | None = None) -> Site:
-    return _site(frame.f_code, frame.f_code.co_filename, frame.f_lineno or 0, caller)
-
-
-def site_at(code: CodeType, line: int) -> Site:
-    return _site(code, code.co_filename, line, None)
+    return site_at(frame.f_code, frame.f_lineno or 0, caller)
 
 
 def definition(function: Callable[..., Any]) -> Site | None:

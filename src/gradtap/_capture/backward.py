@@ -185,8 +185,9 @@ class Backward:
             elif gradient is not None:
                 share = shares.get(id(gradient))
                 if share is None:
-                    same = function is None and len(received) == 1 and _same_values(gradient, received[0])
-                    known = self._arrived.get(node.slots[0]) if same and not node.slots[0].shared else None
+                    slot = node.slots.get(0) if self._arrived and function is None and len(received) == 1 else None
+                    same = slot is not None and not slot.shared and _same_values(gradient, received[0])
+                    known = self._arrived.get(slot) if slot is not None and same else None
                     share = shares[id(gradient)] = Share(gradient, known)
             for sink in wire.sinks:
                 sink(share)

@@ -33,6 +33,8 @@ class Calls:
         self._counts: Counter[str] = Counter()
         self._copies: TensorTable[tuple[int, Tensor]] = TensorTable()
 
+    describe = staticmethod(_describe)
+
     def enter_module(self, scope: Scope, frame: Frame, name: str, arguments: dict[str, Any]) -> None:
         module = frame.target
         kind = getattr(module, "original_name", None) if isinstance(module, torch.jit.ScriptModule) else None
@@ -64,7 +66,7 @@ class Calls:
         scope.mark(frame.entered, call)
         if record.selected:
             inputs = entries.entries(arguments)
-            record.inputs = _describe(inputs)
+            record.inputs = self.describe(inputs)
             self._open(scope, frame, "grad_input", inputs)
             if is_new and state.kept.keep == "all":
                 state.kept.arguments[call] = entries.replace(arguments, self._copy)
@@ -134,7 +136,7 @@ class Calls:
                 untouched.add(id(tensor))
             elif port is not None:
                 port.slot.close(port, now)
-        record.outputs = _describe(outputs)
+        record.outputs = self.describe(outputs)
         record.passthrough = [key for key, tensor in outputs.items() if id(tensor) in untouched]
         self._open(scope, frame, "grad_output", outputs)
         self.keep_outputs(frame.call, outputs)

@@ -160,6 +160,12 @@ class Graph:
             slot = node.slots[index] = Slot(node)
         return slot
 
+    def has_slot(self, grad_fn: _torch.GradFn, index: int) -> bool:
+        leaf = _torch.leaf_of(grad_fn)
+        if leaf is not None:
+            return self.leaves.get(leaf) is not None
+        return (node := self.known(grad_fn)) is not None and index in node.slots
+
     def leaf(self, tensor: Tensor) -> Slot:
         slot = self.leaves.get(tensor)
         if slot is None:

@@ -67,7 +67,7 @@ class Modules:
         state = self._state
         frame, fast = Frame(module, python, state.locate(scope), state.current_call(scope)), False
         with state.own_work(grad=True):
-            arguments = entries.Signature.of(module.forward).bind(args, kwargs, defaults=True)
+            arguments = entries.Signature.of(module.forward).bind(args, kwargs, defaults=state.detailed)
             name = self._name(scope, frame)
             if name is not None:
                 self._calls.enter_module(scope, frame, name, arguments)

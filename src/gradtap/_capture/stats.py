@@ -2,7 +2,9 @@
 
 import functools
 import math
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -13,6 +15,8 @@ from gradtap._records import Stats, concatenate
 _CHUNK = 1 << 18
 # Where the largest entry's square, and a sum of such squares, neither underflows nor overflows.
 _SAFE_RANGE = {torch.float32: (1e-14, 1e14), torch.float64: (1e-140, 1e140)}
+SMALL = 1 << 13  # up to here an op's overhead outweighs its work
+_ONES = numpy.ones(SMALL, numpy.float32)
 SKETCH_SIZE = 4
 _SKETCH_WIDTH = 256
 
@@ -24,8 +28,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def measure(tensor: Tensor) -> Stats:
     """The statistics of a tensor of any dtype and layout. A sparse one counts as its dense equal."""
-    values, repeats, implicit = stored_values(tensor)
     dtype = dtype_name(tensor.dtype)
+    if (array := small_array(tensor)) is not None and (quick := measure_array(array, dtype)) is not None:
+        return quick
+    values, repeats, implicit = stored_values(tensor)
     if not values.numel():
         stats = Stats(0, math.nan, math.nan, 0.0, 0.0, 0, 0, dtype)
     elif values.numel() <= _CHUNK or not values.is_cpu:
@@ -37,6 +43,32 @@ def measure(tensor: Tensor) -> Stats:
     if implicit:
         stats = concatenate([stats, Stats(implicit, 0.0, 0.0, 0.0, 0.0, implicit, 0, dtype)])
     return stats
+
+
+def small_array(tensor: Tensor) -> Any:
+    return _torch.as_array(tensor) if type(tensor) is Tensor and 1 < tensor.numel() <= SMALL else None
+
+
+def measure_array(array: Any, dtype: str) -> Stats | None:
+    """None where the exact path is needed."""
+    peak = max(array.item(array.argmax()), -array.item(array.argmin()))  # several times as quick as max and min
+    if not 1e-14 < peak < 1e14:  # true for NaN too
+        return None
+    numel = len(array)
+    total, squares = float(array.dot(_ONES[:numel])), float(array.dot(array))
+    deviations = squares - total * total / numel
+    if deviations <= 0.1 * squares:
+        return None
+    zeros = numel - int(numpy.count_nonzero(array.astype(bool)))
+    return Stats(numel, total / numel, deviations / (numel - 1), math.sqrt(squares), peak, zeros, 0, dtype)
+
+
+def count_nonzero(tensor: Tensor) -> int:
+    if not tensor.is_cpu:
+        return int(tensor.count_nonzero())
+    mask = tensor.bool()
+    array = _torch.as_array(mask)
+    return int(mask.count_nonzero() if array is None else numpy.count_nonzero(array))
 
 
 def quick_norm(tensor: Tensor) -> float:
@@ -89,8 +121,7 @@ def _measure_flat(values: Tensor, dtype: str) -> Stats:
     if values.dtype not in _SAFE_RANGE:
         values = values.float()
     numel = values.numel()
-    smallest, largest = values.aminmax()
-    low, high = smallest.item(), largest.item()
+    low, high = values.amin().item(), values.amax().item()
     peak = max(-low, high)
     if low == high and math.isfinite(low):
         var = 0.0 if numel > 1 else math.nan
@@ -100,7 +131,7 @@ def _measure_flat(values: Tensor, dtype: str) -> Stats:
         total, squares = values.sum().item(), values.dot(values).item()
         deviations = squares - total * total / numel
         if deviations > 0.1 * squares:  # else the mean is so large that the subtraction loses the variance
-            zeros = 0 if low > 0 or high < 0 else numel - int(values.count_nonzero())
+            zeros = 0 if low > 0 or high < 0 else numel - count_nonzero(values)
             return Stats(numel, total / numel, deviations / (numel - 1), math.sqrt(squares), peak, zeros, 0, dtype)
     return _measure_exactly(values, dtype)
 
@@ -110,7 +141,7 @@ def _measure_exactly(values: Tensor, dtype: str) -> Stats:
         values = values.cpu()
     values = values.to(torch.complex128 if values.is_complex() else torch.float64)
     numel, peak = values.numel(), values.abs().max().item()
-    zeros = numel - int(values.count_nonzero())
+    zeros = numel - count_nonzero(values)
     if math.isfinite(peak):
         unit = 2.0 ** max(-1000, min(1000, math.frexp(peak)[1]))  # a power of two, so that dividing is exact
         values = values / unit
@@ -138,8 +169,17 @@ def _weight_table(count: int, salt: int, device: torch.device, dtype: torch.dtyp
         return _weights(torch.arange(count), salt).to(device, dtype)
 
 
+@functools.cache
+def _small_weights() -> Any:
+    index = torch.arange(SMALL, device="cpu")
+    return (_weights(index % _SKETCH_WIDTH, 1) * _weights(index // _SKETCH_WIDTH, 1 << 20)).T.contiguous().numpy()
+
+
 def sketch(tensor: Tensor) -> list[float]:
     """Projections on fixed random directions. Each one's square estimates the squared norm."""
+    if (array := small_array(tensor)) is not None:
+        with numpy.errstate(all="ignore"):
+            return (_small_weights()[:, : len(array)] @ array).tolist()
     tensor = _torch.local(tensor)
     if tensor.is_nested or not tensor.numel():
         return []

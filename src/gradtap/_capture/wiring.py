@@ -73,7 +73,7 @@ class Wiring:
                 continue
             edges = self._edges[grad_fn] = grad_fn.next_functions
             if (leaf := _torch.leaf_of(grad_fn)) is not None:
-                self.leaves.append(self._state.graph.leaf(leaf))
+                self.leaves += [self._state.graph.leaf(leaf)] if self._state.detailed else []
             else:
                 node = self.nodes[grad_fn] = self._state.graph.node(grad_fn, scope)
                 self._state.op_of(node, grad_fn)
@@ -130,6 +130,8 @@ class Wiring:
                 cast = parent in casts
                 if cast:
                     parent, index = self._edges[parent][0]
+                if not self._state.detailed and not node.carriers and not graph.has_slot(parent, index):
+                    continue  # no call takes or returns that tensor
                 wire = Wire(node, position, graph.edge(parent, index, node.scope), cast)
                 routes = self._routes(node, wire)
                 if self.needed is not None and parent not in self.needed:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradtap import _torch
+from gradtap._capture.stats import count_nonzero, unit_peaks
 from gradtap._ops import kinds
 from gradtap._ops.event import OpEvent
 
@@ -23,7 +24,7 @@ def _rms(tensor: Tensor) -> float:
 
 
 def _count(mask: Tensor) -> float:
-    return float(mask.count_nonzero())
+    return float(count_nonzero(mask))
 
 
 def _operands(op: OpEvent) -> Facts:
@@ -45,17 +46,11 @@ def _sum_terms(op: OpEvent) -> Facts:
     return {**facts, "reflected": 1.0} if op.spelled.reflected else facts
 
 
-def _unit_peaks(output: Tensor) -> Tensor:
-    """The largest value of each unit: a channel of an image, or else an entry of the last dimension."""
-    unit = 1 if output.dim() > 3 else output.dim() - 1
-    return output.amax([dim for dim in range(output.dim()) if dim != unit])
-
-
 def _relu(op: OpEvent) -> Facts:
     output = op.outputs[0]
     facts = {"entries": float(output.numel()), "blocked": output.numel() - _count(output)}
     if output.dim() > 1:
-        peaks = _unit_peaks(output)
+        peaks = unit_peaks(output)
         facts.update(units=peaks.numel(), dead=_count(peaks <= 0), samples=output.numel() // peaks.numel())
     return facts
 

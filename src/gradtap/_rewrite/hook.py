@@ -108,6 +108,7 @@ class Hook(Session):
         self._settings: contextlib.ExitStack | None = contextlib.ExitStack()
         self._settings.enter_context(self._attachments())
         self._settings.enter_context(_torch.hook_guards)
+        self._settings.enter_context(_torch.room_for_hooks)
         self._settings.enter_context(links.kept_for(self.serial))
         self._settings.enter_context(self._missed_modules.watching())
         if self._selector.functions:

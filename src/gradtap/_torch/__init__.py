@@ -3,7 +3,6 @@
 tests/test_contract.py checks each behaviour that is relied on here.
 """
 
-from gradtap._torch.compiler import *
 from gradtap._torch.distributed import *
 from gradtap._torch.internals import *
 from gradtap._torch.modes import *
@@ -11,5 +10,6 @@ from gradtap._torch.modules import *
 from gradtap._torch.nodes import *
 from gradtap._torch.optimizers import *
 from gradtap._torch.scaling import *
+from gradtap._torch.settings import *
 from gradtap._torch.stack import *
 from gradtap._torch.tensors import *

@@ -27,7 +27,7 @@ def private(path: str) -> Any:
                 "Upgrade gradtap, or use a PyTorch version that its README names."
             )
 
-        return missing
+        return type("Missing", (), {"__call__": missing, "__instancecheck__": missing})()
 
 
 next_sequence_number: Callable[[], int] = private("_C._autograd._get_sequence_nr")

@@ -17,7 +17,7 @@ def sequence_number(node: GradFn) -> int:
 
 
 def leaf_of(node: GradFn) -> Tensor | None:
-    return node.variable if type(node) is _AccumulateGrad else None
+    return node.variable if isinstance(node, _AccumulateGrad) else None
 
 
 def function_of(node: GradFn) -> Any:

@@ -29,13 +29,16 @@ class _Instances:
         self._found: list[weakref.ref[Any]] = []
         self._in_vain = 0
 
+    def look_again(self) -> None:
+        self._others, self._in_vain = -1, 0
+
     def __call__(self) -> list[Any]:
         classes = [self._base]
         for kind in classes:
             classes.extend(kind.__subclasses__())
         references = sum(map(sys.getrefcount, classes))
         found = [item for reference in self._found if (item := reference()) is not None]
-        if references - len(found) > self._others:
+        if references - len(found) != self._others:
             self._in_vain += 1
             if self._in_vain > _PATIENCE and self._in_vain & (self._in_vain - 1):
                 return found

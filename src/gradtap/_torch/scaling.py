@@ -53,7 +53,10 @@ def _loss_scale(roots: list[Any]) -> Tensor | None:
             return _one_scale(exact, covered)
     callers, origins = _callers(), []
     for frame in callers:
-        origins.append(origin := _origin(frame.f_code, frame.f_lasti))
+        try:
+            origins.append(origin := _origin(frame.f_code, frame.f_lasti))
+        except TypeError:  # dynamo's code has no hash
+            origins.append(origin := _origin.__wrapped__(frame.f_code, frame.f_lasti))
         if origin.scales or "scale" in origin.names:
             named = _nearest_scalers([frame], origin.names)
             if named or (origin.scales and origin.certain):

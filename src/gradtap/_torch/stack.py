@@ -39,8 +39,11 @@ class _Forwards:
     """The code of every custom Function's forward. From PyTorch 2.14 `apply` is not Python, and has no frame."""
 
     def __init__(self) -> None:
-        self.classes: dict[CodeType, list[weakref.ref[Any]]] = {}
+        self.classes: dict[int, list[weakref.ref[Any]]] = {}  # by the id of the code: dynamo's has no hash
         self._known = 0
+
+    def has(self, code: CodeType) -> bool:
+        return any(reference() is not None for reference in self.classes.get(id(code), ()))
 
     def refresh(self, *, force: bool) -> None:
         found = torch.autograd.Function.__subclasses__()
@@ -50,7 +53,7 @@ class _Forwards:
             for function in found:
                 found += function.__subclasses__()
                 if code := getattr(inspect.unwrap(function.forward), "__code__", None):
-                    self.classes.setdefault(code, []).append(weakref.ref(function))
+                    self.classes.setdefault(id(code), []).append(weakref.ref(function))
 
 
 _forwards = _Forwards()
@@ -60,7 +63,7 @@ def applying(start: FrameType) -> list[tuple[int, FrameType]]:
     """For each custom Function's forward under way, innermost first: its node's sequence number, and its frame."""
     for force in (False, True):
         _forwards.refresh(force=force)
-        found = [frame for frame in frames(start) if frame.f_code in _forwards.classes]
+        found = [frame for frame in frames(start) if _forwards.has(frame.f_code)]
         if found:
             break
     # With `setup_context` the forward is not given the node; it is then the newest one.
@@ -176,7 +179,7 @@ def applied(frame: FrameType) -> tuple[Any, tuple[Any, ...]]:
         cells = zip(frame.f_code.co_freevars, inspect.unwrap(function.forward).__closure__ or (), strict=True)
         return all(frame.f_locals.get(name) is cell.cell_contents for name, cell in cells)
 
-    functions = [function for reference in _forwards.classes[frame.f_code] if (function := reference())]
+    functions = [function for reference in _forwards.classes[id(frame.f_code)] if (function := reference())]
     return next(filter(has_its_closure, reversed(functions)), functions[-1]), arguments
 
 

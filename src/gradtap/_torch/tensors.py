@@ -1,7 +1,11 @@
 """What a tensor does not tell through its public interface."""
 
+import ctypes
+import sys
 from collections.abc import Iterator
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -44,6 +48,29 @@ def is_ordinary(tensor: Tensor) -> bool:
     """Whether it is plain strided memory that can be read and aliased."""
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     return plain and not (tensor.is_nested or tensor.is_meta or is_functorch(tensor))
+
+
+_ARRAY_TYPES: dict[torch.dtype, Any] = {
+    torch.float32: numpy.float32,
+    torch.float64: numpy.float64,
+    torch.bool: numpy.bool_,
+}
+_Memory = ctypes.c_char * (sys.maxsize >> 8)
+
+
+def as_array(tensor: Tensor) -> Any:
+    """A contiguous CPU tensor's entries as a flat array, valid while the tensor lives; else None.
+
+    NumPy has less overhead, and counts much faster. `Tensor.numpy` would make the storage unresizable for good.
+    """
+    kind = _ARRAY_TYPES.get(tensor.dtype)
+    if kind is None or type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return None
+    if tensor.is_nested or is_functorch(tensor) or not tensor.is_contiguous() or tensor.is_neg():
+        return None
+    address = tensor.data_ptr()
+    memory: Any = _Memory.from_address(address)
+    return numpy.frombuffer(memory, kind, tensor.numel()) if address else None
 
 
 def version(tensor: Tensor) -> int:

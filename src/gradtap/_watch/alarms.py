@@ -41,7 +41,7 @@ class Track:
     next_step: int = 0
     last_window: int = 0
     norms: deque[float] = field(default_factory=lambda: deque(maxlen=_HISTORY))
-    usual: blame.Usual = field(default_factory=dict)
+    usual: lines.SampleLine | None = None
     spoiled: int = 0  # steps in a row that were not finite
     reported: bool = False
     spiking: bool = False
@@ -68,7 +68,8 @@ class Alarms:
         if track.spiking and not was_spiking:
             self._replays["spike"] += 1
             replays, backward = self._replays["spike"] <= _MOST_REPLAYS, _largest_rise(window)
-            found = apart(lambda: blame.spike(backward, norm, typical, track.usual, step.loss_scale, replays=replays))
+            usual = _typical_entries(track.usual)
+            found = apart(lambda: blame.spike(backward, norm, typical, usual, step.loss_scale, replays=replays))
             self._record(found, step)
         return None
 
@@ -127,6 +128,11 @@ class Alarms:
             paths.append(stem.with_suffix(".trace.json"))
             found.replay.trace.save(paths[1])
         return [path.relative_to(self._writer.folder).as_posix() for path in paths]
+
+
+def _typical_entries(sample: lines.SampleLine | None) -> blame.Usual:
+    rows = [] if sample is None else list(zip(sample.name, sample.kind, sample.norm, sample.numel, strict=True))
+    return {(name, kind): (norm or 0.0) / math.sqrt(numel) for name, kind, norm, numel in reversed(rows)}
 
 
 def _norm(backward: Pass) -> float:

@@ -145,8 +145,10 @@ def _where_it_grows(
 def _first_grown(record: TraceRecord, usual: Usual, limit: float) -> tuple[int | None, float] | None:
     """The call inside which the gradient first outgrows its usual size; None for the code after the model."""
     backward, events = record.passes[0], []
-    for call in range(len(record.calls)):
-        events.append((2 * max(record.within(call)) + 1, -call, call, "grad_output"))
+    last: dict[int | None, int] = {}  # of the calls inside each
+    for call in reversed(range(len(record.calls))):
+        last.setdefault(record.calls[call].parent, last.setdefault(call, call))
+        events.append((2 * last[call] + 1, -call, call, "grad_output"))
         events.append((2 * call, 0, call, "grad_input"))
     for _, _, call, side in sorted(events, reverse=True):
         parts = gradients.measured(backward, call, side)  # type: ignore[arg-type]

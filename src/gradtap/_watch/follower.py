@@ -47,17 +47,19 @@ class Follower:
         self.unclaimed = Rows()  # activations from compiled code that no backward has followed yet
         self.compiled_forwards: dict[int, Forward] = {}
         self.parameters: dict[str, Tensor] = {}
+        self.restless = False  # whether a backward has gone unseen while inner modules had no hooks
         self.failed = False
         self._probes: weakref.WeakKeyDictionary[nn.Module, Probe] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count(1)
         self._running: tuple[weakref.ref[Any], Pass] | None = None
         self._retired: list[Sampler] = []
         self._deferred: Pass | None = None
-        self._evaluating = False
+        self._evaluating = self._resting = self._stale_code = False
         self._settings = contextlib.ExitStack()
 
     def attach(self) -> None:
         self._attach_new(self.names.roots().values())
+        self._settings.enter_context(_torch.room_for_hooks)
         if self.names.open_ended:
             _torch.never_compile_alone(Follower._discover)
             self._settings.enter_context(_torch.global_hooks)
@@ -150,6 +152,7 @@ class Follower:
             running = any(map(_torch.is_compiled_frame, _torch.frames(sys._getframe())))
             self.compiled = self.compiled or running or any(map(_torch.is_compiled, self._probes))
         self.gating = self.window.sampled and self.compiled
+        self._rest(not (self.window.sampled or self.compiled or self.restless) and self.windows > 1)
         if self.sampler is not None and self.window.sampled and not self.compiled:
             if _torch.graph_task() == -1:
                 self.sampler.resume()
@@ -158,6 +161,20 @@ class Follower:
         if self.window.sampled and not self.compiled and _torch.graph_task() == -1:
             self.sampler = Sampler(self.names, self.selector, self.meter, self.fail)
             self.sampler.passes.after_pass = lambda: self.safely(self._after_sampled_pass)
+
+    def _rest(self, resting: bool) -> None:
+        if resting != self._resting and self.position.depth <= 1:
+            self._resting = resting
+            for probe in self._probes.values():
+                probe.rest(resting)
+            self._stale_code = self.compiled and not resting
+
+    def after_step_ended(self) -> None:
+        """Code that was compiled while the hooks rested would never run them."""
+        if self.compiled and _torch.graph_task() == -1 and (self._resting or self._stale_code):
+            self._rest(False)
+            self._stale_code = False
+            _torch.forget_compiled()
 
     def begin_forward(self, probe: Probe, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Forward:
         self.begin()

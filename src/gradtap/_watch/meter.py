@@ -15,9 +15,8 @@ from gradtap import _torch
 from gradtap._capture import stats
 from gradtap._records import Stats, concatenate
 
-_SAMPLE = 512  # entries behind a histogram
-_SMALL = 1 << 13  # up to here an op's overhead outweighs its work, so tensors of one size are measured together
-_BATCH = 1 << 17
+_SAMPLE = 256  # entries behind a histogram
+_BATCH = 1 << 22  # entries of small tensors, which on a device are measured together
 _DEVICE_CHUNK = 1 << 22
 
 
@@ -38,9 +37,11 @@ class Reading:
     def __init__(self, dtype: str, stored: int, repeats: int, implicit: int) -> None:
         self.dtype, self.stored, self.repeats, self.implicit = dtype, stored, repeats, implicit
         self.parts: list[Stats] = []
-        self.sample: Any = numpy.empty(0)
+        self.sample: Any = ()
 
     def stats(self) -> Stats:
+        if len(self.parts) == self.repeats == 1 and not self.implicit:
+            return self.parts[0]
         parts = [stats.repeated(part, self.repeats) for part in self.parts] if self.repeats > 1 else self.parts
         if self.implicit:
             parts = [*parts, Stats(self.implicit, 0.0, 0.0, 0.0, 0.0, self.implicit, 0, self.dtype)]
@@ -65,6 +66,11 @@ class Meter:
 
     def read(self, tensor: Tensor) -> Reading | None:
         """None for a tensor with no entries, or none that can be known."""
+        if on_host(tensor) and (array := stats.small_array(tensor)) is not None:
+            reading = Reading(stats.dtype_name(tensor.dtype), len(array), 1, 0)
+            reading.parts.append(stats.measure_array(array, reading.dtype) or stats.measure(tensor.detach()))
+            reading.sample = array[:: _stride(len(array))].copy()
+            return reading
         if tensor.is_meta or (type(tensor) is not Tensor and _torch.shard_of(tensor) is None):
             return None
         values, repeats, implicit = stats.stored_values(tensor.detach())
@@ -74,7 +80,7 @@ class Meter:
             return reading if implicit else None
         if values.is_complex():  # a run's columns are real, so it records magnitudes
             values = values.abs()
-        if numel <= _SMALL:
+        if numel <= stats.SMALL and not on_host(values):
             self._small[numel, values.dtype, values.device].append((reading, values.clone()))
             self._held += numel
             if self._held > _BATCH:
@@ -109,8 +115,7 @@ class Meter:
 
     def is_free(self) -> bool:
         """Whether `collect` would cost no transfer."""
-        held = (group[0][1] for group in self._small.values())
-        return all(map(on_host, itertools.chain(held, (tensor for tensor, _ in self._waiting))))
+        return not self._small and all(on_host(tensor) for tensor, _ in self._waiting)
 
     def collect(self) -> None:
         self._measure_small()
@@ -148,8 +153,7 @@ class Meter:
             wide = wide / unit[:, None]
         mean = wide.mean(1)
         spread = torch.linalg.vector_norm(wide - mean[:, None], dim=1)
-        clean = on_host(peak) and bool(peak.isfinite().all())
-        nonfinite = torch.zeros_like(zeros) if clean else (rows * 0).count_nonzero(1)
+        nonfinite = (rows * 0).count_nonzero(1)
         table = torch.stack([mean * unit, spread * unit, peak, zeros.to(peak.dtype), nonfinite.to(peak.dtype)], 1)
         self._wait(table, functools.partial(_deal_stats, readings, numel))
 
@@ -184,7 +188,7 @@ def _dense_values(tensor: Tensor) -> Tensor:
 
 def _host_norms(tensors: list[Tensor]) -> Any:
     norms = numpy.zeros(len(tensors))
-    small = [i for i, t in enumerate(tensors) if t.dtype is torch.float32 and t.numel() <= 2 * _SMALL]
+    small = [i for i, t in enumerate(tensors) if t.dtype is torch.float32 and t.numel() <= 2 * stats.SMALL]
     if small:
         norms[small] = torch.stack(_torch.norms_of([tensors[i] for i in small], 2)).numpy()
     for i in set(range(len(tensors))).difference(small):

@@ -1,8 +1,9 @@
-"""The pair of hooks on each watched module. They run at every step, so they do little unless they must."""
+"""The pair of hooks on each watched module."""
 
 import functools
 import json
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,6 +34,8 @@ class Probe(Attachment):
     def __init__(self, module: nn.Module, name: str, follower: "Follower", *, selected: bool, root: bool) -> None:
         self._follower, self._at = follower, follower.position
         self.name, self.selected, self.root = name, selected, root
+        self.was_outermost = False
+        self._resumes: list[Callable[[], None]] = []
         self.fused = isinstance(module, _torch.FUSED_MODULES)
         gates.operator()
         _torch.never_compile_alone(Probe._before, Probe._after)
@@ -40,6 +43,13 @@ class Probe(Attachment):
         with torch.inference_mode(False):
             self.handle = torch.tensor(self.key, device="cpu")
         gates.OBSERVERS[self.key] = functools.partial(follower.safely, self._observe, default=0)
+
+    def rest(self, resting: bool) -> None:
+        """Between samples only the outermost modules need hooks."""
+        if resting and not (self._resumes or self.root or self.was_outermost):
+            self._resumes = [hook.suspend() for hook in self._hooks]
+        while self._resumes and not resting:
+            self._resumes.pop()()
 
     def remove(self) -> None:
         super().remove()
@@ -73,6 +83,7 @@ class Probe(Attachment):
             return None
         forward, learning = None, torch.is_grad_enabled()
         if at.depth == 1:
+            self.was_outermost = True
             at.calls.clear()  # a keyboard interrupt skips the hooks that would have ended them
             if learning and _torch.graph_task() != -1:  # a checkpoint around the model recomputes it
                 follower.in_backward()

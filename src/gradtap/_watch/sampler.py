@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtap import _torch
+from gradtap._calls import functions
 from gradtap._calls.names import Names
 from gradtap._calls.selectors import Selector
 from gradtap._calls.tracker import TensorTable
@@ -18,8 +19,8 @@ from gradtap._capture.ops import MAX_OPS, Ops
 from gradtap._capture.passes import Passes
 from gradtap._capture.results import Results, Share
 from gradtap._capture.state import Frame, State
-from gradtap._ops.event import OpEvent
-from gradtap._records import OpRecord, PassRecord, Site
+from gradtap._ops.event import OpEvent, flatten
+from gradtap._records import Entry, OpRecord, PassRecord, Site
 from gradtap._watch.meter import Meter, Reading
 from gradtap._watch.window import Relu, Rows
 
@@ -60,13 +61,20 @@ class _Calls(Calls):
     def __init__(self, state: State, meter: Meter) -> None:
         super().__init__(state)
         self._meter = meter
+        self.learning: set[int] = set()  # calls with an output that requires a gradient
         self._read: TensorTable[tuple[int, Reading | None]] = TensorTable()
         self.activations: dict[int, list[tuple[str, Reading | None]]] = {}  # by call
+
+    @staticmethod
+    def describe(tensors: dict[str, Tensor]) -> list[Entry]:
+        return []
 
     def open_params(self, scope: Scope, frame: Frame) -> None:
         frame.swaps_params = False
 
     def keep_outputs(self, call: int, outputs: dict[str, Tensor]) -> None:
+        if any(tensor.requires_grad for tensor in outputs.values()):
+            self.learning.add(call)
         if call not in self.activations:  # else it is a recomputation
             self.activations[call] = [(key, self._reading(tensor)) for key, tensor in outputs.items()]
 
@@ -78,13 +86,30 @@ class _Calls(Calls):
         return known[1]
 
 
+_SPECIAL = frozenset({"backward", "grad", "register_hook", "relu"})
+
+
+def _has_view(tensors: list[Tensor]) -> bool:
+    return any(_torch.base(tensor) is not None for tensor in tensors)
+
+
 class _Ops(Ops):
     on_relu: Callable[[int, Tensor], None]
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        return super().__torch_function__(func, types, args, kwargs)
+        state, kwargs = self._state, kwargs or {}
+        special = functions.spelling(func).kind in _SPECIAL or _torch.any_autocast() or _torch.in_function_forward()
+        if special or state.selector.functions or _has_view(flatten(args, kwargs)):
+            return super().__torch_function__(func, types, args, kwargs)
+        result = func(*args, **kwargs)  # the graph itself will tell all that is needed, unless it made a view
+        outputs = flatten((result,), {})
+        if _has_view(outputs) and torch.is_grad_enabled() and (scope := state.scope()):
+            with state.own_work():
+                for tensor in outputs:
+                    state.views.slot(tensor, scope)
+        return result
 
     def _record(self, scope: Scope, event: OpEvent, start: int, end: int) -> None:
         event.op = 0
@@ -199,8 +224,7 @@ class Sampler:
                 rows.add(calls[port.call].name, port.side, key, reading)
         # A frozen model that runs with gradients on is part of the step. An evaluation has no backward, and is not.
         self._reached |= reached
-        learning = {outermost[i] for i, call in enumerate(calls) if any(e.requires_grad for e in call.outputs)}
-        waiting = learning - self._reached
+        waiting = {outermost[index] for index in self._calls.learning} - self._reached
         for index in [index for index in self._calls.activations if outermost[index] not in waiting]:
             for key, reading in self._calls.activations.pop(index):
                 rows.add(calls[index].name, "activation", key, reading)

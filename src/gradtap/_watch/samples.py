@@ -10,9 +10,11 @@ import numpy
 from gradtap._records import Stats, concatenate
 from gradtap._store import lines
 from gradtap._store.lines import DeadUnits, SampleLine, StepLine
+from gradtap._watch.alarms import Track
 from gradtap._watch.meter import Fetched, Reading
 from gradtap._watch.window import Relu
 
+_ROWS_AT_ONCE = 64  # so that the arrays stay in the cache
 _UNSAFE = re.compile(r"[^\w\-./ ]|(?<![\w\-])[./]|[./]$", re.ASCII)  # in the name of an MLflow metric
 
 
@@ -27,7 +29,8 @@ class Row:
     weight: tuple[Fetched, int] | None = None  # of an update: where its weight's norm will be
 
     def stats(self) -> Stats:
-        return concatenate([reading.stats() for reading in self.readings]).times(self.factor)
+        first, *others = self.readings
+        return (concatenate([r.stats() for r in self.readings]) if others else first.stats()).times(self.factor)
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Sample:
     step: StepLine
     rows: list[Row] = field(default_factory=list)
     relus: list[Relu] = field(default_factory=list)
+    track: Track | None = None  # if it is an ordinary step of one
 
     def line(self) -> SampleLine:
         rows = self.rows
@@ -44,6 +48,7 @@ class Sample:
         stats = [row.stats() for row in rows]
         numbers: dict[str, list[Any]] = {name: [getattr(s, name) for s in stats] for name in lines.FLOATS[:-1]}
         numbers["weight_norm"] = weights
+        wide = numpy.array([s.dtype == "float64" for s in stats], bool)
         spoiled = [i for i, s in enumerate(stats) if not math.isfinite(s.norm * s.norm)]
         return SampleLine(
             self.step.step,
@@ -59,31 +64,37 @@ class Sample:
             shard=[row.shard for row in rows] if any(row.shard for row in rows) else [],
             relus=_dead_units(self.relus),
             infinite=[m for i in spoiled for name in numbers for m in lines.infinite(f"{name}.{i}", numbers[name][i])],
-            **{name: _shortened(column, stats) for name, column in numbers.items()},
+            **{name: _shortened(column, wide) for name, column in numbers.items()},
         )
 
 
-def _shortened(column: list[Any], stats: list[Stats]) -> list[Any]:
+def _shortened(column: list[Any], wide: Any) -> list[Any]:
     """Nine digits hold a float32 exactly."""
-    return [x if not x or s.dtype == "float64" else float(f"{x:.9g}") for x, s in zip(column, stats, strict=True)]
+    values = numpy.array(column, float)
+    with numpy.errstate(all="ignore"):
+        unit = 10 ** (8 - numpy.floor(numpy.log10(numpy.abs(values))))
+        short = (values * unit).round() / unit
+    return numpy.where(wide | ~numpy.isfinite(short), values, short).tolist()
 
 
 def _histograms(rows: list[Row]) -> list[list[int]]:
-    """Estimated counts of entries by the power of ten of their magnitude, for all rows at once."""
+    """Estimated counts of entries by the power of ten of their magnitude, for many rows at once."""
+    if len(rows) > _ROWS_AT_ONCE:
+        return [h for start in range(0, len(rows), _ROWS_AT_ONCE) for h in _histograms(rows[start:][:_ROWS_AT_ONCE])]
     parts = [(index, row.factor, r) for index, row in enumerate(rows) for r in row.readings if len(r.sample)]
     if not parts:
         return [[] for _ in rows]
-    lengths = [len(reading.sample) for _, _, reading in parts]
+    lengths = numpy.array([len(reading.sample) for _, _, reading in parts])
     with numpy.errstate(all="ignore"):
-        sizes = numpy.abs(numpy.concatenate([r.sample for _, _, r in parts]))
-        powers = numpy.log10(sizes * numpy.repeat([factor for _, factor, _ in parts], lengths))
-    known = numpy.isfinite(powers)
-    powers = numpy.floor(powers[known]).astype(numpy.int64)
-    owners = numpy.repeat([index for index, _, _ in parts], lengths)[known]
-    weights = numpy.repeat([r.stored * r.repeats / len(r.sample) for _, _, r in parts], lengths)[known]
-    low = int(powers.min(initial=0))
-    width = int(powers.max(initial=0)) - low + 1
-    table = numpy.bincount(owners * width + (powers - low), weights, len(rows) * width).reshape(-1, width).round()
+        powers = numpy.log10(numpy.abs(numpy.concatenate([r.sample for _, _, r in parts])))
+        powers += numpy.log10([factor for _, factor, _ in parts]).astype(powers.dtype).repeat(lengths)
+    known = numpy.isfinite(numpy.floor(powers, out=powers))
+    powers[~known] = 0
+    low = int(powers.min())
+    width = int(powers.max()) - low + 1
+    bins = powers.astype(numpy.int64) + numpy.array([index * width - low for index, _, _ in parts]).repeat(lengths)
+    weights = (numpy.array([r.stored * r.repeats for _, _, r in parts]) / lengths).repeat(lengths) * known
+    table = numpy.bincount(bins, weights, len(rows) * width).reshape(-1, width).round()
     starts, ends = (table > 0).argmax(1).tolist(), (width - (table[:, ::-1] > 0).argmax(1)).tolist()
     counts = table.astype(numpy.int64).tolist()
     return [[low + a, *row[a:b]] if row[a] else [] for row, a, b in zip(counts, starts, ends, strict=True)]

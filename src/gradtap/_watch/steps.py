@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -50,6 +51,8 @@ class Steps(Follower, StepListener):
 
     def attach(self) -> None:
         super().attach()
+        _torch.live_optimizers.look_again()
+        _torch.live_scalers.look_again()
         self._settings.enter_context(listening(self))
 
     def close(self) -> None:
@@ -61,12 +64,11 @@ class Steps(Follower, StepListener):
             self.writer.close()
 
     def _header(self) -> lines.Header:
-        import torch.distributed as dist
-
         if not _torch.is_distributed():
             return lines.Header(lines.FORMAT, lines.VERSION)
+        rank, world = torch.distributed.get_rank(), torch.distributed.get_world_size()
         place = _torch.batch_place(module for _, module in self.names.modules())
-        return lines.Header(lines.FORMAT, lines.VERSION, dist.get_rank(), dist.get_world_size(), *place)
+        return lines.Header(lines.FORMAT, lines.VERSION, rank, world, *place)
 
     # Whose steps count
 
@@ -152,6 +154,7 @@ class Steps(Follower, StepListener):
     def after_step(self, optimizer: Optimizer) -> None:
         if self._updating is not None and _torch.graph_task() == -1 and not _torch.is_inner_step():
             self.safely(self._after_update)
+        self.safely(self.after_step_ended)
 
     def _after_update(self) -> None:
         assert self._updating is not None
@@ -159,7 +162,7 @@ class Steps(Follower, StepListener):
         with _torch.unseen():
             norms = self.meter.norms([old for _, _, old in weights])
             for place, (name, parameter, old) in enumerate(weights):
-                reading = self.meter.read(old.neg_().add_(_torch.local(parameter)))
+                reading = self.meter.read(torch.sub(_torch.local(parameter), old, out=old))
                 if reading is not None and (shard := _torch.shard_of(parameter)) is not None:
                     sample.rows.append(
                         Row(name, "update", name.rpartition(".")[2], [reading], 1, shard, (norms, place))
@@ -203,6 +206,7 @@ class Steps(Follower, StepListener):
             scale = unit = self._scale(optimizer)
             gradients = window.gradients()
             if gradients is None:  # by now a scaler has unscaled them, unless the optimizer does that itself
+                self.restless = True
                 gradients, held = self.measure_gradients(sampled=sampled), getattr(optimizer, "grad_scale", None)
                 unit = self.meter.fetch(held) if isinstance(held, Tensor) else None
             self._collect()
@@ -218,7 +222,7 @@ class Steps(Follower, StepListener):
         with self.pausing():
             self.safely(self._alarms.check, track, window, line, spoiled)
         if sample is not None and not (spoiled or track.spiking):
-            track.usual = {(row.name, row.kind): row.stats().rms for row in sample.rows[::-1] if row.kind in _SIDES}
+            sample.track = track
         return sample
 
     def _scale(self, optimizer: Optimizer | None) -> Fetched | None:
@@ -255,6 +259,8 @@ class Steps(Follower, StepListener):
         late, self._late = self._late, []
         for sample in late:
             line = sample.line()
+            if sample.track is not None:
+                sample.track.usual = line
             self.safely(self.writer.write, line)
             if self._log is not None:
                 self._send(samples.metrics(sample.step, line), line.step)

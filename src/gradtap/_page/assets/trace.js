@@ -65,7 +65,7 @@ function drawDepth() {
 function statistics(row) {
   const heads = ["entries", "mean", "variance", "norm", "largest", "zeros", "NaN/inf"];
   const line = ({ side, key, stats, unknown }) => el("tr", { "data-entry": `${side} ${key}` },
-    el("td.text", null, side, el("span.muted", null, key === "output" ? "" : ` ${key}`)),
+    el("td.text", { style: "white-space:normal" }, side, el("span.muted", null, key === "output" ? "" : ` ${key}`)),
     stats
       ? STATISTICS.map((name) => el("td", { "data-column": name }, ["numel", "zeros", "nonfinite"].includes(name) ? whole(stats[name]) : shown(stats[name])))
       : el("td.text", { colspan: 7, style: "white-space:normal" }, `not known: ${unknown}`));

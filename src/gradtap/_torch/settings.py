@@ -1,6 +1,7 @@
-"""The settings of `torch.compile` that gradtap needs."""
+"""The global settings that gradtap needs while it is open, most of them of `torch.compile`."""
 
 import contextlib
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -48,13 +49,34 @@ def global_hooks() -> Iterator[None]:
 
 
 @Shared
+def room_for_hooks() -> Iterator[None]:
+    """A hooked module's call takes a third more frames, which must not bring a deep model to the recursion limit."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(raised := min(before * 3 // 2 + 100, 2**31 - 1))
+    yield
+    if sys.getrecursionlimit() == raised:
+        with contextlib.suppress(RecursionError):  # it is closed from deeper than the old limit
+            sys.setrecursionlimit(before)
+
+
+@Shared
 def hook_guards() -> Iterator[None]:
-    """By default compiled code doesn't check modules' hooks, so blocks that share it would share their hooks too."""
+    """By default compiled code doesn't check modules' hooks, so blocks that share it would share their hooks too.
+
+    Each hooked block then needs a graph of its own, and a deep model has more blocks than the default limit allows.
+    """
     from torch._dynamo import config
 
-    before, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+    wanted = {
+        "skip_nnmodule_hook_guards": False,
+        "recompile_limit": max(config.recompile_limit, config.accumulated_recompile_limit),
+    }
+    before = {name: getattr(config, name) for name in wanted}
+    for name, value in wanted.items():
+        setattr(config, name, value)
     yield
-    config.skip_nnmodule_hook_guards = before
+    for name, value in before.items():
+        setattr(config, name, value)
 
 
 def forget_compiled() -> None:
@@ -76,3 +98,8 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
 def run_while_compiling(function: Callable[..., Any]) -> None:
     """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def break_graph(why: str) -> None:
+    """With fullgraph=True, the error then gives this reason."""
+    torch._dynamo.graph_break(msg=why)

@@ -1,0 +1,84 @@
+"""What is released must keep working. These lists may grow, and nothing in them may change."""
+
+import inspect
+import re
+
+import pytest
+from helpers import python
+
+import gradtap
+from gradtap._cli.main import command
+
+SIGNATURES = {
+    "trace": "(model=None, where='**', *, keep='grads', verify=False)",
+    "tap": "(x, name=None, *, grad=None)",
+    "hook": "(model, where, *, grad_output=None, grad_input=None, grad_params=None, save=True)",
+    "custom_backward": "(forward, backward)",
+    "compare": "(a, b)",
+    "attribute": "(model, inputs, target, *, method, baseline=None, layer=None, rules=None, eps=None, gamma=None)",
+    "watch": "(model, path, where='**', *, every=50, on_nonfinite='continue', log=None)",
+    "load": "(path)",
+    "rules.scale": "(k)",
+    "rules.reverse": "(k=1)",
+    "rules.stop": "()",
+    "rules.clip": "(value=None, norm=None)",
+    "rules.noise": "(std)",
+    "rules.straight_through": "()",
+    "rules.guided": "()",
+    "rules.ratio": "(eps=1e-09)",
+    "extras.tensorboard": "(writer)",
+    "extras.TrainerCallback": "(path, where='**', *, every=50, on_nonfinite='continue', log=None)",
+    "Call.vjp": "(self, grad=None)",
+    "Trace.explain": "(self, what)",
+    "Trace.save": "(self, path, *, source=True)",
+    "Run.rows": "(self, rank=None)",
+    "Run.save": "(self, path, *, source=True)",
+}
+NAMES = {
+    gradtap: "Call Finding GradtapError GradtapWarning Run Trace attribute compare custom_backward extras hook load "
+    "rules tap trace watch",
+    gradtap.rules: "clip guided noise ratio reverse scale stop straight_through",
+    gradtap.extras: "LightningCallback TrainerCallback tensorboard",
+    gradtap.Trace: "assert_healthy calls close explain findings passes rows save taps",
+    gradtap.Run: "findings rows save",
+    gradtap.Call: "arguments grad_input grad_inputs grad_output grad_outputs grad_params input inputs loss_scale "
+    "output outputs replaced vjp",
+}
+FLAGS = {
+    "demo": "",
+    "run": "--every --save --step --stop --strict --watch -m",
+    "report": "--explain --html --json --no-source",
+    "diff": "--html --no-source",
+}
+
+
+@pytest.mark.parametrize("path", SIGNATURES)
+def test_signatures(path):
+    found = gradtap
+    for name in path.split("."):
+        found = getattr(found, name)
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(found).parameters.values()]
+    assert str(inspect.Signature(parameters)) == SIGNATURES[path]
+
+
+@pytest.mark.parametrize("owner", NAMES, ids=lambda owner: owner.__name__)
+def test_names(owner):
+    names = getattr(owner, "__all__", None) or [name for name in dir(owner) if not name.startswith("_")]
+    assert sorted(names) == NAMES[owner].split()
+
+
+def test_flags():
+    found = {name: [o for p in sub.params for o in p.opts if o[0] == "-"] for name, sub in command.commands.items()}
+    assert {name: " ".join(sorted(flags)) for name, flags in found.items()} == FLAGS
+
+
+def test_importing_loads_nothing_heavy():
+    code = "import torch, sys; before = set(sys.modules); from gradtap import trace, hook, watch, load"
+    loaded = python("-c", f"{code}; print(set(sys.modules) - before)").stdout
+    assert "gradtap._trace" in loaded
+    assert not re.findall(r"'(rich|click|jinja2|safetensors|torch\._dynamo|gradtap\._attribution)'", loaded)
+
+
+def test_a_name_can_first_be_used_in_compiled_code():
+    code = "import torch, gradtap; f = torch.compile(lambda x: gradtap.tap(x * 2), fullgraph=True, backend='eager')"
+    assert python("-c", f"{code}; print(f(torch.ones(())))").stdout == "tensor(2.)\n"
