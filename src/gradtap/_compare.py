@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradtap._analysis.compare import Difference, compare_traces
 from gradtap._errors import GradtapError
+from gradtap._output.display import Displayed
 from gradtap._run import Run
 from gradtap._trace import Trace
 
@@ -41,7 +42,7 @@ def compare(a: Trace | Run, b: Trace | Run) -> "Comparison":
     return Comparison(difference, a, b)
 
 
-class Comparison:
+class Comparison(Displayed):
     """`first` is the address of the first call, in backward order, whose own backward differs; or None.
 
     For runs, `step` is the step at which they part.
@@ -61,11 +62,6 @@ class Comparison:
             return page.of_runs([(side._view, side._records()) for side in (a, b)], self._difference)
         return page.of_traces([side._complete_record() for side in (a, b)], self._difference)
 
-    def _repr_html_(self) -> str:
-        from gradtap._page import page
-
-        return page.framed(self._page())
-
     def _lines(self) -> "Lines":
         from gradtap._output.comparison import write_comparison
         from gradtap._output.terminal import Lines
@@ -73,6 +69,3 @@ class Comparison:
         lines = Lines()
         write_comparison(lines, self._difference)
         return lines
-
-    def __repr__(self) -> str:
-        return str(self._lines())

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from gradtap._errors import GradtapError, listed
 from gradtap._findings import Finding
+from gradtap._output.display import Displayed
 
 if TYPE_CHECKING:
     from gradtap._output.terminal import Lines
 
 
-class Run:
+class Run(Displayed):
     """A watched run, as it stood when `load` opened it."""
 
     __module__ = "gradtap"
@@ -65,17 +66,6 @@ class Run:
         if self._view.steps:
             write_findings(lines, self._records())
         return lines
-
-    def __repr__(self) -> str:
-        return str(self._lines())
-
-    def __rich__(self) -> Any:
-        return self._lines().__rich__()
-
-    def _repr_html_(self) -> str:
-        from gradtap._page import page
-
-        return page.framed(self._page())
 
     def _page(self) -> dict[str, Any]:
         from gradtap._page import page

@@ -19,6 +19,7 @@ from gradtap._capture.state import Keep, Kept
 from gradtap._errors import GradtapError, Unhealthy, listed, near, warn
 from gradtap._findings import Finding
 from gradtap._output import files
+from gradtap._output.display import Displayed
 from gradtap._records import TraceRecord
 from gradtap._traced import Tap, Taps, TracedCall
 
@@ -43,7 +44,7 @@ def trace(model: Model = None, where: Where = "**", *, keep: Keep = "grads", ver
     return Trace(recorder.state.record, recorder.state.kept, recorder)
 
 
-class Trace(Session):
+class Trace(Session, Displayed):
     """The calls, taps and backward passes that `trace` saw. It can be read while it is still open."""
 
     __module__ = "gradtap"
@@ -236,17 +237,6 @@ class Trace(Session):
         self._write_tables(lines)
         self._write_findings(lines)
         return lines
-
-    def __repr__(self) -> str:
-        return str(self._lines())
-
-    def __rich__(self) -> Any:
-        return self._lines().__rich__()
-
-    def _repr_html_(self) -> str:
-        from gradtap._page import page
-
-        return page.framed(self._page())
 
     def _page(self) -> dict[str, Any]:
         from gradtap._page import page
