@@ -33,6 +33,15 @@ def mlp(width=4):
     return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
 
 
+def squares(*shape):
+    def step(model):
+        loss = model(leaf(*shape) * 1.0).square().sum()
+        loss.backward()
+        return loss
+
+    return step
+
+
 def row(result, name, kind):
     (found,) = [r for r in result.rows() if r["name"] == name and r["kind"] == kind]
     return found

@@ -8,7 +8,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import Fn, leaf, mlp, row
+from helpers import Fn, leaf, mlp, row, squares
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from twin import Twin, assert_matches, assert_same_bits, check, outcome
@@ -16,15 +16,6 @@ from twin import Twin, assert_matches, assert_same_bits, check, outcome
 import gradtap
 from gradtap import GradtapError, GradtapWarning
 from gradtap._capture.stats import measure, sketch
-
-
-def squares(*shape):
-    def step(model):
-        loss = model(leaf(*shape) * 1.0).square().sum()
-        loss.backward()
-        return loss
-
-    return step
 
 
 def test_in_place_ops_beside_a_module():

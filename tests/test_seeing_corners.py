@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, leaf, mlp, row
+from helpers import Fn, leaf, mlp, row, squares
 from torch import nn
 from twin import check
 

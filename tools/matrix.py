@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 CELLS = ["3.10:2.9.1", "3.11:2.13.0", "3.11:2.14.1", "3.14:newest"]
 # The page's tests, and those against other libraries, don't depend on these versions, and skip without them.
-PACKAGES = ["pytest", "pytest-xdist", "hypothesis", "transformers==5.27.1", "setuptools"]
+PACKAGES = ["pytest", "pytest-xdist", "hypothesis", "transformers<=5.27.1", "setuptools"]
 
 
 def environment(version, folder):
