@@ -4,12 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 import gradtap
 
 ROOT = Path(__file__).parent.parent
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch 2.16 has no TorchScript")
 
 
 class Fn(nn.Module):

@@ -22,7 +22,8 @@ def test_every_call_matches_the_twin(name):
 def test_with_checkpointing(name, reentrant):
     build, batch = MODELS[name]
     model = build().train()
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
     check(model, training_step(batch), rtol=1e-4, floor=1e-7)
 
 

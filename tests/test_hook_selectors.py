@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import MODELS, training_step
-from helpers import Fn, leaf
+from helpers import Fn, leaf, needs_torchscript
 from hooked import grad_of, times
 from torch import nn
 from twin import outcome
@@ -128,7 +128,9 @@ def on_a_thread(function, x):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("given", [False, True])
-@pytest.mark.parametrize("hide", ["script", "warm script", "thread"])
+@pytest.mark.parametrize(
+    "hide", [*(pytest.param(hide, marks=needs_torchscript) for hide in ("script", "warm script")), "thread"]
+)
 def test_a_function_out_of_sight_warns(hide, given):
     hidden = (lambda x: on_a_thread(rectified, x)) if hide == "thread" else torch.jit.script(rectified)
     for _ in range(5 * (hide == "warm script")):

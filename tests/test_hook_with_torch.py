@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import Fn, leaf, mlp
+from helpers import Fn, leaf, mlp, needs_torchscript
 from torch import nn
 
 import gradtap
@@ -106,6 +106,7 @@ def test_torch_func(where):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_torchscript
 def test_jit_trace_while_a_trace_is_open():
     model, x = mlp(), torch.randn(3, 4)
     plain = grads(model, model, x)

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import Fn, flat, leaf, mlp, row
+from helpers import Fn, flat, leaf, mlp, needs_torchscript, row
 from torch import nn
 
 import gradtap
@@ -152,7 +152,7 @@ def test_what_was_not_kept_raises():
         _ = traced(mlp())["0"].input
 
 
-def test_no_backward_no_grad_and_scripts_say_what_happened():
+def test_no_backward_and_no_grad_say_what_happened():
     model = mlp()
     with pytest.warns(GradtapWarning, match=r"No backward.*loss\.backward"), gradtap.trace(model) as t:
         model(leaf(4))
@@ -161,6 +161,11 @@ def test_no_backward_no_grad_and_scripts_say_what_happened():
     with pytest.warns(GradtapWarning, match="no_grad"), gradtap.trace(model) as t, torch.no_grad():
         model(leaf(4))
     assert "no_grad" in str(t)
+
+
+@needs_torchscript
+def test_a_scripted_module_says_what_happened():
+    model = mlp()
     with pytest.warns((GradtapWarning, DeprecationWarning, FutureWarning)) as caught:
         t = traced(torch.jit.script(model))
     assert any("scripted module" in str(warning.message) for warning in caught)

@@ -111,3 +111,23 @@ def test_a_model_that_is_compiled_in_the_middle_of_a_watch(tmp_path):
     eager = watched(copy.deepcopy(model), tmp_path / "eager", 7, every=5)
     run = watched(model, tmp_path / "late", 7, every=5, loss=lambda m, step: loss_of(compiled if step > 2 else m, step))
     assert_same_rows(run.rows(), eager.rows())
+
+
+def test_a_whole_step_that_is_compiled_gains_no_graph_from_step_to_step(tmp_path):
+    model, counter, counts = residual(1), CompileCounterWithBackend("aot_eager"), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    eager = watched(copy.deepcopy(model), tmp_path / "eager", 6, every=2)
+
+    @torch.compile(backend=counter)
+    def step(x, y):
+        optimizer.zero_grad()
+        model(x * 10).detach()
+        nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+
+    with gradtap.watch(model, tmp_path / "compiled", every=2):
+        for number in range(6):
+            step(*batch(number))
+            counts.append(counter.frame_count)
+    assert counts[1] == counts[-1] <= 4
+    assert_same_rows(gradtap.load(tmp_path / "compiled").rows(), eager.rows())

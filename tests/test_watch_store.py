@@ -142,3 +142,10 @@ def test_the_command_watches_an_unchanged_script(tmp_path):
     run = gradtap.load(tmp_path / "run")
     assert [row["step"] for row in rows_of(run, "grad_output", name="Net")] == [0, 3, 6]
     assert (only(run, "nonfinite").step, only(run, "nonfinite").line) == (5, fragile_line())
+
+
+def test_a_file_of_zeros_does_not_hide_the_rest(tmp_path):
+    rows = watched(Net(), tmp_path, 2).rows()
+    (tmp_path / "rank0-0001.jsonl").write_bytes(bytes(9000))
+    assert gradtap.load(tmp_path).rows() == rows
+    assert "1 damaged line" in flat(gradtap.load(tmp_path))

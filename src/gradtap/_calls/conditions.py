@@ -71,7 +71,7 @@ class Conditions:
     """
 
     def __init__(self, module: nn.Module | None, tensors: Iterable[Tensor], *, copy_large: bool = True) -> None:
-        members = [] if module is None else _torch.members(module)
+        members = self.members = [] if module is None else _torch.members(module)
         first = [next(module.parameters(), None)] if module is not None else []
         devices = {tensor.device for tensor in (*tensors, *first) if tensor is not None}
         self.random = RandomState(devices)

@@ -137,6 +137,9 @@ class Store:
             first = file.readline(4096)
             if not first.endswith(b"\n") and len(first) < 4096:
                 return
+            if lines.FORMAT.encode() not in first and (self.folder / lines.MARKER).exists():
+                self.damaged += 1  # a machine that crashes can leave a file of zeros
+                return
             _checked(first, path)
             try:
                 header = msgspec.json.decode(first, type=Header)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradtap._torch.internals import GradFn, private
 
+_READS_RAW = hasattr(private("_C._autograd.SavedTensor"), "data")
 _PythonNode = private("autograd.function.BackwardCFunction")
 _AccumulateGrad = private("_C._functions.AccumulateGrad")
 
@@ -26,14 +27,15 @@ def function_of(node: GradFn) -> Any:
 
 
 def saved_tensors(node: GradFn) -> list[Tensor]:
-    """What a node saved, read with no version check and no unpacking hook."""
+    """What a node saved, read with no version check and no unpacking hook where PyTorch allows it (2.9 does not)."""
     found = []
     for name in _saved_names(node.__class__):
         try:
-            raw = getattr(node, name)
-        except RuntimeError:  # freed already
+            raw = getattr(node, name if _READS_RAW else name.removeprefix("_raw"))
+        except RuntimeError:  # freed already; or, unpacked, overwritten, which the engine will report
             continue
-        found += [item.data for item in (raw if isinstance(raw, tuple) else [raw]) if item is not None]
+        items = raw if isinstance(raw, tuple | list) else [raw]
+        found += [item.data if _READS_RAW else item for item in items if item is not None]
     return [item for item in found if isinstance(item, Tensor)]
 
 

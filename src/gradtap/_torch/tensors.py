@@ -1,6 +1,7 @@
 """What a tensor does not tell through its public interface."""
 
 import ctypes
+import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -77,6 +78,9 @@ def version(tensor: Tensor) -> int:
     while _is_wrapped(tensor):
         tensor = _unwrap(tensor)
     return 0 if tensor.is_inference() else tensor._version
+
+
+write_count = operator.attrgetter("_version")  # `version` for a tensor that is known to be plain
 
 
 def base(tensor: Tensor) -> Tensor | None:

@@ -45,12 +45,14 @@ class Track:
     spoiled: int = 0  # steps in a row that were not finite
     reported: bool = False
     spiking: bool = False
+    peak: float = 0.0  # of the ordinary norms so far
 
 
 class Alarms:
     def __init__(self, writer: Writer, *, raises: bool, failed: Any) -> None:
         self._writer, self._raises, self._failed = writer, raises, failed
         self._replays = {"nonfinite": 0, "spike": 0}
+        self._largest_spike = 0.0
 
     def check(self, track: Track, window: Window, step: lines.StepLine, spoiled: list[str]) -> None:
         if spoiled:
@@ -61,14 +63,15 @@ class Alarms:
             return None
         recent = sorted(track.norms)
         track.norms.append(norm)
-        was_spiking, typical = track.spiking, statistics.median(recent) if recent else 0.0
-        track.spiking = len(recent) >= _LEAST_HISTORY and norm > SPIKE * max(
-            typical, recent[-1 - len(recent) // 10] / 2
-        )
-        if track.spiking and not was_spiking:
-            self._replays["spike"] += 1
-            replays, backward = self._replays["spike"] <= _MOST_REPLAYS, _largest_rise(window)
-            usual = _typical_entries(track.usual)
+        was_spiking, track.spiking = track.spiking, _is_spike(norm, recent, track.peak)
+        if not track.spiking:
+            track.peak = max(track.peak, norm)
+        elif not was_spiking:
+            # Small spikes must not use up the replays before a large one comes.
+            replays = self._replays["spike"] < _MOST_REPLAYS * (2 if norm > SPIKE * self._largest_spike else 1)
+            self._replays["spike"] += replays
+            self._largest_spike = max(self._largest_spike, norm)
+            backward, typical, usual = _largest_rise(window), statistics.median(recent), _typical_entries(track.usual)
             found = apart(lambda: blame.spike(backward, norm, typical, usual, step.loss_scale, replays=replays))
             self._record(found, step)
         return None
@@ -128,6 +131,16 @@ class Alarms:
             paths.append(stem.with_suffix(".trace.json"))
             found.replay.trace.save(paths[1])
         return [path.relative_to(self._writer.folder).as_posix() for path in paths]
+
+
+def _is_spike(norm: float, recent: list[float], peak: float) -> bool:
+    """`recent` is sorted."""
+    if len(recent) < _LEAST_HISTORY:
+        return False
+    if norm <= SPIKE * max(recent[len(recent) // 2], recent[-1 - len(recent) // 10] / 2):
+        return False
+    # A classifier that has converged has norms all over the scale, and one hard sample is no event.
+    return norm > 3 * peak or recent[-1 - len(recent) // 4] < 2 * recent[len(recent) // 4]
 
 
 def _typical_entries(sample: lines.SampleLine | None) -> blame.Usual:

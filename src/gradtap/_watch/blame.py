@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from gradtap import _torch
 from gradtap._analysis import gradients
 from gradtap._analysis.explain import PassIndex
 from gradtap._calls import entries
@@ -17,7 +18,11 @@ from gradtap._watch.window import Pass
 from gradtap._words import count, number, title
 
 Usual = dict[tuple[str, str], float]  # by name and kind: the typical entry in an ordinary step
-_NO_FORWARD = "no call of the model was kept, as when its parts run in a compiled function or under a checkpoint"
+_NO_FORWARD = "this backward went through no kept call of the model, as for a regulariser or a compiled function"
+_EARLIER = (
+    "Its gradients were finite until now, so an update or a write spoiled it. In float16, Adam's eps rounds to zero: "
+    "keep the weights in float32."
+)
 _LOSS_MEND = "Check the targets, and look in the loss for log(0), sqrt(0) or a division by zero. A trace names the op."
 
 
@@ -37,7 +42,10 @@ def _replays(backward: Pass, scale: float) -> list[Replay]:
 
 def _born(result: Replay) -> FindingRecord | None:
     found = (f for f in result.trace._record.findings if f.kind == "nonfinite" and f.where != "loss")
-    return next((msgspec.structs.replace(f, backward=None, site=f.site or result.forward.site) for f in found), None)
+    for finding in found:
+        mend = _EARLIER if "gradtap.watch" in finding.mend else finding.mend
+        return msgspec.structs.replace(finding, backward=None, site=finding.site or result.forward.site, mend=mend)
+    return None
 
 
 def nonfinite(backward: Pass, spoiled: list[str], scale: float) -> Blame | None:
@@ -57,10 +65,15 @@ def nonfinite(backward: Pass, spoiled: list[str], scale: float) -> Blame | None:
             return Blame(finding, result.forward, result, 3)
     if scale > 1:
         return None
-    why = "A replay of the step gave finite gradients, so it came from another rank, from a term of the loss that "
-    why += "uses the parameters directly, from a second-order gradient, or from state that a replay does not restore"
+    why = f"A replay gave finite gradients, so it came {'from another rank, ' * _torch.is_distributed()}from a term of "
+    why += "the loss that uses parameters directly, from a second-order gradient, from code that changes the gradients "
+    why += "before the step, or from state that a replay does not restore"
     why += ", such as compiled code's random numbers." if results[0].forward.compiled else "."
     return _without_replay(backward, spoiled, scale, affects, why)
+
+
+def is_clean(forward: Forward) -> bool:
+    return all(map(is_finite, forward.grad_outputs.values()))
 
 
 def _may_be_overflow(backward: Pass, scale: float) -> bool:
@@ -74,6 +87,9 @@ def _loss(backward: Pass, forward: Forward, affects: str, finite_outputs: bool) 
     outputs = "are finite" if finite_outputs else "hold only a mask's infinities"
     cause = f"The outputs of {title(forward.name)} {outputs}, but the gradient that came back to them is not, so "
     cause += "the NaN or inf was born in the loss, or in other code after the model."
+    if any(other.number > forward.number and is_clean(other) for other in backward.forwards):
+        mend = "Look at the code between this call and the next, and at the loss. A trace of one step names the op."
+        return FindingRecord("nonfinite", "error", forward.name, forward.site, cause, affects, mend)
     cause += "" if backward.loss is None else f" The loss is {number(float(backward.loss))}."
     return FindingRecord("nonfinite", "error", "loss", backward.site, cause, affects, _LOSS_MEND)
 
@@ -83,7 +99,7 @@ def _without_replay(backward: Pass, spoiled: list[str], scale: float, affects: s
     inputs = {} if forward is None else entries.entries(forward.inputs())
     bad_inputs = [key for key, tensor in inputs.items() if math.isnan(stats.measure(tensor.detach()).absmax)]
     bad_loss = backward.loss is not None and not math.isfinite(float(backward.loss))
-    bad_seeds = forward is not None and not all(map(is_finite, forward.grad_outputs.values()))
+    bad_seeds = forward is not None and not is_clean(forward)
     if scale > 1 and not (bad_inputs or bad_loss):
         return None
     if bad_inputs:

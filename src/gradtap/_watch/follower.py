@@ -17,7 +17,7 @@ from gradtap._calls.names import Model, Names
 from gradtap._calls.selectors import Selector, Where
 from gradtap._errors import GradtapError, warn
 from gradtap._watch.alarms import NonFiniteStep
-from gradtap._watch.guard import Forward, on_gradient
+from gradtap._watch.guard import Forward, hand_over, on_gradient
 from gradtap._watch.meter import Meter
 from gradtap._watch.probe import Position, Probe
 from gradtap._watch.sampler import Sampler
@@ -44,22 +44,26 @@ class Follower:
         self.paused = False
         self.compiled = False  # whether any of the model is, so that a sampler's mode would cost another graph
         self.gating = False  # whether the eager parts of a compiled model must pass gates in this step
-        self.unclaimed = Rows()  # activations from compiled code that no backward has followed yet
+        self._loose_rows = Rows()
         self.compiled_forwards: dict[int, Forward] = {}
         self.parameters: dict[str, Tensor] = {}
-        self.restless = False  # whether a backward has gone unseen while inner modules had no hooks
+        self.restless = False  # whether a backward came with no forward, as from an inner module whose hooks rested
         self.failed = False
         self._probes: weakref.WeakKeyDictionary[nn.Module, Probe] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count(1)
         self._running: tuple[weakref.ref[Any], Pass] | None = None
+        self._listening: dict[int, tuple[Tensor, Any]] = {}
+        self._latest: Forward | None = None
         self._retired: list[Sampler] = []
         self._deferred: Pass | None = None
-        self._evaluating = self._resting = self._stale_code = False
+        self._resting = self._stale_code = False
         self._settings = contextlib.ExitStack()
 
     def attach(self) -> None:
         self._attach_new(self.names.roots().values())
         self._settings.enter_context(_torch.room_for_hooks)
+        _torch.never_compile_alone(Follower.safely, Follower.receive, Follower._accumulated, hand_over)
+        self._listen_to(self.find_parameters())
         if self.names.open_ended:
             _torch.never_compile_alone(Follower._discover)
             self._settings.enter_context(_torch.global_hooks)
@@ -73,6 +77,20 @@ class Follower:
             if module not in self._probes and not isinstance(module, torch.jit.ScriptModule):
                 selected = bool(self.selector.terms_for(name, module))
                 self._probes[module] = Probe(module, name, self, selected=selected, root=name in roots)
+
+    def _listen_to(self, parameters: dict[str, Tensor]) -> None:
+        """A backward may reach parameters through no module, as a regulariser's does."""
+        wanted = {id(p): p for p in parameters.values() if p.requires_grad and not nn.parameter.is_lazy(p)}
+        for key in self._listening.keys() - wanted.keys():
+            self._listening.pop(key)[1].remove()
+        for key in wanted.keys() - self._listening.keys():
+            self._listening[key] = (wanted[key], wanted[key].register_post_accumulate_grad_hook(self._accumulated))
+
+    def _accumulated(self, parameter: Tensor) -> None:
+        running = self._running
+        backward = running[1] if running is not None and running[0]() else self.safely(self.in_backward)
+        if backward is not None:
+            backward.touched.add(id(parameter))
 
     def _discover(self, module: nn.Module, args: Any) -> None:
         """With no model given, the outermost modules that have parameters are it."""
@@ -98,6 +116,7 @@ class Follower:
         for probe in list(self._probes.values()):
             probe.remove()
         self._probes.clear()
+        self._listen_to({})
         self.stop_sampling()
         self.window, self.compiled_forwards, self.parameters = Window(sampled=False), {}, {}
 
@@ -178,11 +197,14 @@ class Follower:
 
     def begin_forward(self, probe: Probe, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Forward:
         self.begin()
-        if self._evaluating:
-            self.unclaimed = Rows()
-        self._evaluating = not module.training
         with _torch.unseen():
-            return Forward.of(probe.name, module, args, kwargs, next(self._numbers))
+            forward = Forward.of(probe.name, module, args, kwargs, next(self._numbers))
+        self._latest = forward if self.window.sampled and self.compiled else None
+        return forward
+
+    def unclaimed(self) -> Rows:
+        """Where gates put activations until a backward shows that their forward was not an evaluation."""
+        return self._loose_rows if self._latest is None else self._latest.rows
 
     def hold(self, forward: Forward) -> int:
         """A compiled graph can hold only a number for it."""
@@ -216,6 +238,8 @@ class Follower:
             forward.grad_outputs[key] = grad
             if forward not in backward.forwards:
                 backward.forwards.append(forward)
+                self.window.rows.extend(forward.rows)
+                forward.rows = Rows()
 
     def in_backward(self) -> Pass | None:
         """The running pass. A backward that raises drops its callbacks, which tells it from one that still runs."""
@@ -246,8 +270,8 @@ class Follower:
             window.rows = Rows()
             if self.sampler is not None:
                 self.sampler.harvest(with_grad_calls=False)
-        window.rows.extend(self.unclaimed)
-        self.unclaimed, self._evaluating = Rows(), False
+        window.rows.extend(self._loose_rows)
+        self._loose_rows, self._latest = Rows(), None
         scalings = filter(None, map(_torch.Scaling.of, _torch.live_scalers()))
         window.scalings = [(scaling, self.meter.fetch(scaling.scale)) for scaling in scalings]
         running = _torch.running_backward()
@@ -261,7 +285,9 @@ class Follower:
         return backward
 
     def measure_gradients(self, *, sampled: bool) -> Gradients:
-        self.parameters = self.parameters or self.find_parameters()
+        if not self.parameters:
+            self.parameters = self.find_parameters()
+            self._listen_to(self.parameters)
         with _torch.unseen():
             return Gradients.of(self.parameters, self.meter, sampled=sampled)
 
@@ -273,6 +299,7 @@ class Follower:
             return
         if backward.accumulates:  # now, since the loop may clip before it steps
             backward.gradients = self.measure_gradients(sampled=self.window.sampled)
+        self.restless = self.restless or (backward.accumulates and not backward.forwards)
         for forward in backward.forwards:
             self.compiled_forwards.pop(forward.number, None)
         self.window.passes.append(backward)

@@ -13,6 +13,8 @@ from gradtap._calls import entries, source
 from gradtap._calls.conditions import Conditions
 from gradtap._capture.views import Window
 from gradtap._records import Site
+from gradtap._watch.snapshot import Snapshot
+from gradtap._watch.window import Rows
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,10 +23,12 @@ class Forward:
     module: nn.Module
     call: tuple[tuple[Any, ...], dict[str, Any]] | None  # None where it could not be kept
     conditions: Conditions
+    state: Snapshot
     site: Site | None
     number: int  # among the watch's forwards
     grad_outputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     compiled: bool = False
+    rows: Rows = dataclasses.field(default_factory=Rows)  # from gates: they count once a backward comes
 
     @staticmethod
     def of(name: str, module: nn.Module, args: Any, kwargs: dict[str, Any], number: int) -> "Forward":
@@ -36,9 +40,9 @@ class Forward:
             return copies[id(tensor)]
 
         call = entries.replace((args, dict(kwargs)), copy)
-        return Forward(
-            name, module, call, Conditions(module, copies.values(), copy_large=False), source.locate(), number
-        )
+        conditions = Conditions(module, copies.values(), copy_large=False)
+        state = Snapshot(conditions.members, call, deep=False)
+        return Forward(name, module, call, conditions, state, source.locate(), number)
 
     def inputs(self) -> dict[str, Any]:
         return {} if self.call is None else entries.Signature.of(self.module.forward).bind(*self.call)
@@ -50,22 +54,24 @@ class Forward:
 
 def on_gradient(tensor: Tensor, receive: Callable[[Tensor], None]) -> None:
     """Hand over the gradient of a tensor that has a node. A tensor hook would show in traces as the user's."""
-    fired = [-1]
-
-    def hook(index: int, window: Window | None, grads: Sequence[Tensor | None]) -> None:
-        grad, task = grads[index], _torch.graph_task()
-        if grad is not None and fired[0] != task and not _torch.is_functorch(grad):
-            fired[0] = task
-            with _torch.unseen():
-                receive(grad.detach() if window is None else window.into(window.blank(grad).copy_(grad)))
-
     if tensor.grad_fn is None:
         return
-    tensor.grad_fn.register_prehook(functools.partial(hook, tensor.output_nr, None))
+    fired = [-1]
+    tensor.grad_fn.register_prehook(functools.partial(hand_over, receive, fired, tensor.output_nr, None))
     base = _torch.base(tensor)
     if base is not None and base.grad_fn is not None and (window := Window.of(tensor, base)) and not window.overlaps:
         # If the view is written in place, its own node never runs.
-        base.grad_fn.register_prehook(functools.partial(hook, base.output_nr, window))
+        base.grad_fn.register_prehook(functools.partial(hand_over, receive, fired, base.output_nr, window))
+
+
+def hand_over(
+    receive: Callable[[Tensor], None], fired: list[int], index: int, window: Window | None, grads: Sequence[Any]
+) -> None:
+    grad, task = grads[index], _torch.graph_task()
+    if grad is not None and fired[0] != task and not _torch.is_functorch(grad):
+        fired[0] = task
+        with _torch.unseen():
+            receive(grad.detach() if window is None else window.into(window.blank(grad).copy_(grad)))
 
 
 def is_plain(tensor: Tensor) -> bool:

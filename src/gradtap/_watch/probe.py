@@ -151,7 +151,7 @@ class Probe(Attachment):
 
     def _measure(self, module: nn.Module, kind: str, keys: list[str], tensor: Tensor) -> None:
         follower = self._follower
-        rows = follower.unclaimed if kind == "activation" else follower.window.rows
+        rows = follower.unclaimed() if kind == "activation" else follower.window.rows
         if not rows.full:
             with _torch.unseen():
                 reading = follower.meter.read(tensor)

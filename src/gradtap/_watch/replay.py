@@ -1,7 +1,6 @@
 """Runs a kept forward and its backward again under a full trace, and leaves everything as it was."""
 
 import contextlib
-import copy
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from gradtap._calls.conditions import using
 from gradtap._capture import stats
 from gradtap._trace import Trace, trace
 from gradtap._watch.guard import Forward
+from gradtap._watch.snapshot import Snapshot
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ def replay(forward: Forward, scale: float) -> Replay:
         raise CannotReplay("compiled code was given an argument that is not a tensor, a number or a container of them")
     guard = _torch.NoCollectives() if _torch.is_distributed() else contextlib.nullcontext()
     try:
-        with _protected(module), forward.conditions.again(), guard:
+        with _protected(forward), forward.conditions.again(), guard:
             return _run(forward, scale)
     except _torch.Collective as error:
         raise CannotReplay(str(error)) from None
@@ -84,28 +84,30 @@ def replay(forward: Forward, scale: float) -> Replay:
 
 
 @contextlib.contextmanager
-def _protected(module: nn.Module) -> Iterator[None]:
-    """The model gets copies of its parameters and attributes, so no hook of theirs fires and no write lasts."""
+def _protected(forward: Forward) -> Iterator[None]:
+    """The model as before the forward, with copies of its tensors: no hook of theirs fires, and no write lasts."""
+    module = forward.module
     parameters = list(module.parameters())
     grads = [parameter.grad for parameter in parameters]
-    attributes = [(vars(member), dict(vars(member))) for member in module.modules()]
+    now = Snapshot(module.modules(), forward.call, deep=True)
     copies = {id(p): nn.Parameter(p.detach().clone(), p.requires_grad) for p in parameters if type(p) is nn.Parameter}
-    torchs_own = vars(nn.Module()).keys()
+    others: dict[int, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        if id(tensor) not in others:
+            others[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return others[id(tensor)]
+
     try:
         for parameter in parameters:  # the forward may reach one by a reference of its own
             parameter.grad = None
-        for table, before in attributes:
-            for key in before.keys() - torchs_own:
-                if type(before[key]) in (list, dict, set):
-                    table[key] = copy.copy(before[key])
-                elif type(before[key]) is Tensor:
-                    table[key] = before[key].detach().clone()
+        now.restore(copy)
+        forward.state.restore(copy)
         with using(module, copies):
             yield
     finally:
-        for table, before in attributes:
-            table.clear()
-            table.update(before)
+        forward.state.restore()  # it may know objects that the model has dropped since
+        now.restore()
         for parameter, grad in zip(parameters, grads, strict=True):
             parameter.grad = grad
 

@@ -225,6 +225,10 @@ class Sampler:
         # A frozen model that runs with gradients on is part of the step. An evaluation has no backward, and is not.
         self._reached |= reached
         waiting = {outermost[index] for index in self._calls.learning} - self._reached
+        evaluating = False
+        for index in sorted(set(outermost), reverse=True):  # a frozen model goes with the next one that learns
+            evaluating = index in waiting or (evaluating and index not in self._reached)
+            waiting |= {index} if evaluating else set()
         for index in [index for index in self._calls.activations if outermost[index] not in waiting]:
             for key, reading in self._calls.activations.pop(index):
                 rows.add(calls[index].name, "activation", key, reading)

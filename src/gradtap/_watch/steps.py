@@ -46,6 +46,7 @@ class Steps(Follower, StepListener):
         self._handled: deque[object] = deque(maxlen=64)  # steps of a scaler that are recorded
         self._updating: tuple[Sample, list[tuple[str, Tensor, Tensor]]] | None = None
         self._late: list[Sample] = []  # on a GPU the last numbers of a sample come with the next step's transfer
+        self._unnamed: set[int] = set()  # ids of parameters that are guarded, and have no rows
         self._logged = 0
         self._log_failed = False
 
@@ -99,12 +100,12 @@ class Steps(Follower, StepListener):
         return Window(any(self._next_step(track) % self._every == 0 for track in recent or tracks or [self._alone]))
 
     def find_parameters(self) -> dict[str, Tensor]:
+        """With those that an optimizer has besides the model's, such as a loss's temperature."""
         found = super().find_parameters()
-        if self.names.open_ended:  # code with no module has parameters too
-            named = set(map(id, found.values()))
-            loose = [p for optimizer in self._tracks for p in _torch.parameters_of(optimizer) if id(p) not in named]
-            found.update({f"parameter{place}": p for place, p in enumerate({id(p): p for p in loose}.values())})
-        return found
+        named = set(map(id, found.values()))
+        loose = {id(p): p for optimizer in self._tracks for p in _torch.parameters_of(optimizer) if id(p) not in named}
+        self._unnamed = set() if self.names.open_ended else set(loose)
+        return found | {f"parameter{place}": p for place, p in enumerate(loose.values()) if p.is_leaf}
 
     # Where steps end
 
@@ -146,7 +147,7 @@ class Steps(Follower, StepListener):
         self._updating = None
         sample = self._take_step(track, optimizer)
         if sample is not None:
-            own = set() if sample.step.skipped else set(map(id, _torch.parameters_of(optimizer)))
+            own = set() if sample.step.skipped else set(map(id, _torch.parameters_of(optimizer))) - self._unnamed
             moving = [(name, p) for name, p in self.parameters.items() if id(p) in own and p.grad is not None]
             with _torch.unseen():
                 self._updating = (sample, [(name, p, _torch.local(p).detach().clone()) for name, p in moving])
@@ -182,11 +183,14 @@ class Steps(Follower, StepListener):
     def before_discard(self) -> None:
         """A loop that skips bad steps by itself still wants to know why they were bad."""
         gradients, track = self.window.gradients(), next(iter(self._tracks.values()), None)
-        if gradients is not None and track is not None and not self.window.scalings and self.meter.is_free():
+        if gradients is not None and track is not None and self.meter.is_free():
             self._collect()
             if spoiled := _spoiled(gradients.names, gradients.sizes()):
+                scale = next((float(scale) or 1.0 for used, scale in self.window.scalings if used.states), None)
+                line = lines.StepLine(track.next_step, track.index, 0, loss_scale=scale or 1.0, skipped=bool(scale))
+                self.count += 1
                 with self.pausing():
-                    self._alarms.check(track, self.window, lines.StepLine(track.next_step, track.index, 0), spoiled)
+                    self._alarms.check(track, self.window, line, spoiled)
 
     # Recording
 
@@ -204,23 +208,29 @@ class Steps(Follower, StepListener):
         with _torch.unseen():
             self.harvest(with_grad_calls=optimizer is None)
             scale = unit = self._scale(optimizer)
-            gradients = window.gradients()
+            passes = window.of(set(map(id, _torch.parameters_of(optimizer)))) if optimizer else window
+            gradients = passes.gradients()
+            # Clipping leaves them finite, but the loop's own code may not.
+            edited = gradients is not None and scale is None and gradients.were_changed()
+            latest = self.measure_gradients(sampled=False) if edited else None
             if gradients is None:  # by now a scaler has unscaled them, unless the optimizer does that itself
                 self.restless = True
                 gradients, held = self.measure_gradients(sampled=sampled), getattr(optimizer, "grad_scale", None)
                 unit = self.meter.fetch(held) if isinstance(held, Tensor) else None
             self._collect()
-        factor, own = 1 / float(unit or 1), _own(gradients, optimizer)
+        factor, own = 1 / (float(unit or 1) or 1), _own(gradients, optimizer)
         sizes = gradients.sizes()
-        line = _step_line(step, track, window, gradients, [(i, sizes[i] * factor) for i in own], float(scale or 1))
+        line = _step_line(step, track, passes, gradients, [(i, sizes[i] * factor) for i in own], float(scale or 1) or 1)
         spoiled = _spoiled([gradients.names[i] for i in own], [sizes[i] for i in own])
+        if latest is not None and not spoiled:
+            spoiled = _spoiled(latest.names, latest.sizes())
         line.nonfinite, line.skipped = len(spoiled), skipped or (scale is not None and bool(spoiled))
         self.safely(self.writer.write, line)
         if first and scale is None:  # another optimizer's NaN must be replayed before this one changes the weights
             spoiled = spoiled or _spoiled(gradients.names, sizes)
         sample = self._sample(line, window, gradients, own, factor) if sampled else None
         with self.pausing():
-            self.safely(self._alarms.check, track, window, line, spoiled)
+            self.safely(self._alarms.check, track, window if spoiled else passes, line, spoiled)
         if sample is not None and not (spoiled or track.spiking):
             sample.track = track
         return sample
@@ -242,7 +252,7 @@ class Steps(Follower, StepListener):
                 sample.rows.append(Row(name, kind, key, readings, 1 if kind == "activation" else 1 / line.loss_scale))
         for index in own if gradients.readings is not None else ():
             name, reading = gradients.names[index], (gradients.readings or [])[index]
-            if reading is not None:
+            if reading is not None and gradients.ids[index] not in self._unnamed:
                 shard = gradients.shards[index] or ""
                 sample.rows.append(Row(name, "param_grad", name.rpartition(".")[2], [reading], k, shard))
         return sample

@@ -1,8 +1,7 @@
 """What is gathered between two steps."""
 
-import weakref
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from gradtap import _torch
 from gradtap._calls import source
-from gradtap._capture.stats import unit_peaks
+from gradtap._capture import stats
 from gradtap._records import Site
 from gradtap._watch.meter import Fetched, Meter, Reading, on_host
 
@@ -35,7 +34,7 @@ class Relu:
     def of(name: str, output: Tensor, meter: Meter, *, located: bool = True) -> "Relu | None":
         if output.dim() < 2 or not output.numel() or not _torch.is_ordinary(output):
             return None
-        peaks = unit_peaks(output.detach())
+        peaks = stats.unit_peaks(output.detach())
         dead = (peaks <= 0).sum()
         if on_host(output) and dead < peaks.numel() / 2:
             return None
@@ -74,7 +73,9 @@ class Gradients:
     shards: list[str | None]
     norms: Fetched | None
     readings: list[Reading | None] | None  # in a sampled step, in place of the norms
-    marks: list[tuple[Tensor, "weakref.ref[Tensor]", int]]
+    marks: list[tuple[Tensor, int]]  # two parameters, with their gradients' versions
+    parameters: list[Tensor]
+    versions: int
 
     @staticmethod
     def of(parameters: dict[str, Tensor], meter: Meter, *, sampled: bool) -> "Gradients":
@@ -87,7 +88,9 @@ class Gradients:
             ["" if type(grad) is Tensor else _torch.shard_of(grad) for grad in grads],
             None if sampled else meter.norms(grads),
             [meter.read(grad) for grad in grads] if sampled else None,
-            [(p, weakref.ref(grad), _torch.version(grad)) for _, p, grad in found[:1] + found[-1:]],
+            [(p, _torch.version(grad)) for _, p, grad in found[:1] + found[-1:]],
+            own := [p for _, p, _ in found],
+            _versions(own),
         )
 
     def sizes(self) -> list[float]:
@@ -96,9 +99,19 @@ class Gradients:
         return [0.0 if reading is None else reading.stats().norm for reading in self.readings or ()]
 
     def were_reset(self) -> bool:
-        """Whether `zero_grad` has run since."""
-        changed = [p.grad is None or p.grad is not ref() or _torch.version(p.grad) != was for p, ref, was in self.marks]
-        return bool(changed) and all(changed)
+        """Whether `zero_grad` has run since. On a GPU, telling zeros from a clipped gradient would cost a transfer."""
+        return bool(self.marks) and all(p.grad is None or _zeroed(p.grad, was) for p, was in self.marks)
+
+    def were_changed(self) -> bool:
+        return _versions(self.parameters) != self.versions
+
+
+def _versions(parameters: list[Tensor]) -> int:
+    return sum([id(grad) + _torch.write_count(grad) for p in parameters if (grad := p.grad) is not None])
+
+
+def _zeroed(grad: Tensor, version: int) -> bool:
+    return _torch.version(grad) != version and on_host(grad) and not stats.measure(grad.detach()).norm
 
 
 @dataclass(slots=True)
@@ -108,6 +121,7 @@ class Pass:
     loss: Fetched | None
     gradients: Gradients | None = None
     forwards: list["Forward"] = field(default_factory=list)
+    touched: set[int] = field(default_factory=set)  # ids of parameters
 
 
 @dataclass
@@ -118,6 +132,11 @@ class Window:
     scalings: list[tuple[_torch.Scaling, Fetched]] = field(default_factory=list)
     rows: Rows = field(default_factory=Rows)
     stepped: list[Any] = field(default_factory=list)  # the tracks that have taken a step from it
+
+    def of(self, parameters: set[int]) -> "Window":
+        """With only the passes that reached these parameters: a loop may clip them before another model's backward."""
+        own = [p for p in self.passes if not p.touched or not p.touched.isdisjoint(parameters)]
+        return replace(self, passes=deque(own)) if 0 < len(own) < len(self.passes) else self
 
     def counted(self) -> list[Pass]:
         """`autograd.grad`, as for a gradient penalty, is not the training's backward where there is one."""
