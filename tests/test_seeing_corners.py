@@ -1,5 +1,7 @@
 """The corners of capture: side exits, pass-through calls, dtypes, and living beside PyTorch's own features."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -159,3 +161,70 @@ def test_functions_can_be_selected():
     assert [call.address for call in t.calls] == ["act/relu", "/relu#0", "/relu#1"]
     assert t["/relu#1"].grad_output.tolist() == [3, 3, 3]
     assert t["/relu#0"].grad_inputs["input"].tolist() == [0, 0, 6]
+
+
+@pytest.mark.parametrize("default", [None, "cpu"])
+def test_a_trace_may_open_and_close_across_device_blocks(default):
+    stack, model = torch.overrides._get_current_function_mode_stack, mlp()
+    torch.set_default_device(default)
+    try:
+        before = stack()
+        with torch.device("meta"):
+            t = gradtap.trace(model)
+        with t:
+            assert torch.ones(1).device.type == "cpu"
+            torch.set_default_device("cpu")
+            model(leaf(2, 4)).sum().backward()
+            torch.set_default_device(default)
+        assert t["0"].grad_input is not None
+        assert len(stack()) == len(before)
+    finally:
+        torch.set_default_device(None)
+    assert not stack()
+
+
+@pytest.mark.parametrize("how", ["export", "make_fx", "fake"])
+def test_code_without_values_passes_through(how):
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    model, x = mlp(), torch.randn(2, 4)
+    with gradtap.trace(model) as t:
+        if how == "export":
+            torch.export.export(model, (x,))
+        elif how == "make_fx":
+            assert "isfinite" not in make_fx(model)(x).code
+        else:
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                model(torch.randn(2, 4))
+        model(x).sum().backward()
+    assert [call.address for call in t.calls] == ["", "0", "1", "2"]
+    assert "torch.export" in str(t)
+
+
+def test_a_gradient_inside_a_plain_object_is_not_none():
+    model = nn.Sequential(
+        Fn(lambda m, x: torch.distributions.Independent(torch.distributions.Normal(m.a(x), 1), 1), a=mlp()),
+        Fn(lambda m, d: d.rsample()),
+    )
+    with gradtap.trace(model) as t:
+        model(torch.randn(2, 4)).sum().backward()
+    with pytest.raises(gradtap.GradtapError, match="'output', a Independent"):
+        _ = t["0"].grad_output
+    with pytest.raises(gradtap.GradtapError, match="inside 'x'"):
+        _ = t["1"].grad_input
+    assert "linear" in t.explain("0")
+    assert "No gradient" not in t.explain("0")
+
+
+def test_token_ids_beside_a_cache_have_no_gradient():
+    model = Fn(lambda m, x: m.embed(x[0]) + x[1].past, embed=nn.Embedding(3, 4))
+    with gradtap.trace(model) as t:
+        model((torch.tensor([1]), SimpleNamespace(past=leaf(4) * 2))).sum().backward()
+    assert t[""].grad_input is None
+
+
+def test_with_no_root_the_empty_name_explains_the_whole_pass():
+    with gradtap.trace() as t:
+        leaf(3).tanh().sum().backward()
+    assert "tanh" in t.explain("")

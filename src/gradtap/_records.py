@@ -113,6 +113,7 @@ class CallRecord(Struct, omit_defaults=True):
     passthrough: list[str] = []  # outputs that are the caller's own tensors, untouched
     no_grad: bool = False
     raised: bool = False
+    closed: dict[str, str] = {}  # by "input" or "output", where no entry has a gradient: the object that hides one
 
     def entries(self, side: Side) -> list[Entry]:
         return self.inputs if side == "grad_input" else self.params if side == "grad_params" else self.outputs

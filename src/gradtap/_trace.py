@@ -149,6 +149,9 @@ class Trace(Session, Displayed):
     def _write_explanation(self, lines: "Lines", what: "Call | Tap | str") -> None:
         from gradtap._output.explanation import write_explanation
 
+        if what == "" and self._record.passes and "" not in self._index()[1] and "" not in self._record.idle:
+            write_explanation(lines, self._record, None, self._pass_numbers())  # no module is the root
+            return
         if isinstance(what, str):
             taps = self.taps
             is_tap = what not in self and (what in taps or what.partition("#")[0] in {t.name for t in taps.values()})
@@ -158,7 +161,13 @@ class Trace(Session, Displayed):
             raise GradtapError(f"explain takes a call or a tap of this trace, or the name of one, not {what!r}.")
         record = self._record
         numbers = self._pass_numbers() if call._backward is None else [call._backward]
-        passes = [index for index in numbers if gradients.reached(record.passes[index], call._index)]
+        inside = record.within(call._index)
+        passes = [
+            index
+            for index in numbers
+            if gradients.reached(record.passes[index], call._index)
+            or any(step.sent and record.ops[step.op].call in inside for step in record.passes[index].steps)
+        ]
         write_explanation(lines, record, call._index, passes)
         if not passes:
             why = "no backward pass ran while the trace was open" if not numbers else _why_unreached(call)
@@ -248,7 +257,7 @@ def _why_unreached(call: TracedCall) -> str:
     record = call._record
     if record.no_grad:
         return "it ran under torch.no_grad()"
-    if not any(entry.requires_grad for entry in record.outputs):
+    if "output" not in record.closed and not any(entry.requires_grad for entry in record.outputs):
         return "nothing that it computes from requires a gradient"
     if call._pass() is not None:
         return "autograd skipped it, or the backward raised before it"

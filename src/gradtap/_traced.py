@@ -93,6 +93,15 @@ class TracedCall(Call):
         described = self._record.inputs if side == "input" else self._record.outputs
         return [e.key for e in described if e.requires_grad and e.same_as is None], [e.key for e in described]
 
+    def _the_one(self, side: Literal["input", "output"], what: str) -> str | None:
+        if what.startswith("grad_") and side in self._record.closed:
+            raise GradtapError(
+                f"`{what}` of {self.address!r} is not known: the tensors that require a gradient are inside "
+                f"{self._record.closed[side]}, and only tuples, lists, dicts and dataclasses are opened. "
+                "Name the tensor with gradtap.tap, or read a call inside this one."
+            )
+        return super()._the_one(side, what)
+
     def _keeping(self, what: str, levels: tuple[str, ...]) -> Kept:
         if self._kept is None:
             raise GradtapError(f"A saved trace holds no tensors, so {self.address!r} has no {what}. Use rows().")

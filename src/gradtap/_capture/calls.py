@@ -1,7 +1,9 @@
 """Records calls and taps, and opens the ports at their boundaries. Call these inside `_torch.unseen`."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
+from itertools import islice
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ from gradtap._capture.state import Frame, State
 from gradtap._capture.stats import dtype_name
 from gradtap._records import CallRecord, Entry, Side, Value
 
+_MOST_SEARCHED = 300
+
 
 def _describe(tensors: dict[str, Tensor]) -> list[Entry]:
     first: dict[int, str] = {}
@@ -25,6 +29,34 @@ def _describe(tensors: dict[str, Tensor]) -> list[Entry]:
         described.append(Entry(key, shape, dtype_name(tensor.dtype), tensor.requires_grad, first.get(id(tensor))))
         first.setdefault(id(tensor), key)
     return described
+
+
+def _hides_gradient(value: Any) -> bool:
+    """Whether an object holds a tensor of the graph, within a few hundred attributes and members."""
+    pending = deque([value])
+    for _ in range(_MOST_SEARCHED):
+        if not pending:
+            break
+        value = pending.popleft()
+        if isinstance(value, Tensor):
+            if value.requires_grad and not isinstance(value, nn.Parameter):
+                return True
+        elif isinstance(value, (tuple, list, dict)):
+            pending.extend(islice(value.values() if isinstance(value, dict) else value, _MOST_SEARCHED))
+        elif not isinstance(value, (type, nn.Module, ModuleType)):
+            pending.extend(getattr(value, "__dict__", {}).values())
+    return False
+
+
+def _note_closed(record: CallRecord, side: str, named: dict[str, Any]) -> None:
+    """Note an object that isn't opened, such as a distribution, if the gradient can pass only through that."""
+    if any(entry.requires_grad for entry in (record.inputs if side == "input" else record.outputs)):
+        return
+    if side == "input" and any(t.dtype in (torch.int32, torch.int64) for t in entries.tensors(named).values()):
+        return  # token ids are the input, and an object beside them is a cache
+    for path, value in entries.objects(named).items():
+        if _hides_gradient(value):
+            record.closed[side] = f"{path!r}, a {type(value).__name__}"
 
 
 class Calls:
@@ -67,6 +99,8 @@ class Calls:
         if record.selected:
             inputs = entries.entries(arguments)
             record.inputs = self.describe(inputs)
+            if state.detailed:
+                _note_closed(record, "input", arguments)
             self._open(scope, frame, "grad_input", inputs)
             if is_new and state.kept.keep == "all":
                 state.kept.arguments[call] = entries.replace(arguments, self._copy)
@@ -137,6 +171,8 @@ class Calls:
             elif port is not None:
                 port.slot.close(port, now)
         record.outputs = self.describe(outputs)
+        if state.detailed:
+            _note_closed(record, "output", {"output": result})
         record.passthrough = [key for key, tensor in outputs.items() if id(tensor) in untouched]
         self._open(scope, frame, "grad_output", outputs)
         self.keep_outputs(frame.call, outputs)

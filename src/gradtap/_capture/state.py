@@ -73,6 +73,7 @@ class State:
         self.grad_off_at: Site | None = None  # the line of the outermost `no_grad`
         self.in_optimizer = False
         self.stepped: set[int] = set()  # ids of the parameters of optimizers that stepped
+        self.trained: set[frozenset[int]] = set()  # the same for each optimizer that stepped after a backward
         self.stepped_at: Site | None = None
         self.reduced_by_ddp: set[int] = set()  # ids of the parameters whose gradients DDP insists on
         self.observers: list[Observer] = []
@@ -83,6 +84,9 @@ class State:
         if not self.active or muted.depth:
             return None
         if torch.jit.is_tracing():  # type: ignore[attr-defined]  # it would record gradtap's own ops
+            return None
+        if _torch.runs_without_values():
+            self.note("Code under torch.export, make_fx or fake tensors has no values, and was not traced.")
             return None
         if _torch.in_transform():
             self.note("Code under a torch.func transform (grad, vmap, jacrev, ...) was not traced.")

@@ -1,5 +1,6 @@
-"""The stack of torch function modes."""
+"""The stacks of torch function modes and dispatch modes."""
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from gradtap._torch.internals import private
@@ -8,6 +9,24 @@ _pop_mode = private("_C._pop_torch_function_stack")
 _mode_at = private("_C._get_function_stack_at")
 _push_mode = private("_C._push_on_torch_function_stack")
 _function_modes = private("_C._len_torch_function_stack")
+_any_dispatch_modes = private("_C._len_torch_dispatch_stack")
+_dispatch_mode = private("_C._get_dispatch_mode")
+_is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+
+
+def runs_without_values() -> bool:
+    """Whether ops are run to build a program or to learn shapes, and so have no values: export, `make_fx`, fakes."""
+    if _is_exporting():
+        return True
+    if not _any_dispatch_modes():
+        return False
+    keys = torch._C._TorchDispatchModeKey
+    return _dispatch_mode(keys.FAKE) is not None or _dispatch_mode(keys.PROXY) is not None
+
+
+def _is_default_device(mode: TorchFunctionMode) -> bool:
+    """`set_default_device` enters its mode. `with torch.device(...)` only pushes one, and later pops the top."""
+    return type(mode).__name__ == "DeviceContext" and hasattr(mode, "old_device")
 
 
 def push_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
@@ -23,7 +42,7 @@ def push_mode_low(mode: TorchFunctionMode, *, lowest: bool) -> None:
     A default device's mode insists on the bottom. Traces come next, so that they see what hooks do.
     """
     stack = [_mode_at(index) for index in range(_function_modes())]
-    under = [m for m in stack if type(m).__name__ == "DeviceContext" or (not lowest and getattr(m, "lowest", False))]
+    under = [m for m in stack if _is_default_device(m) or (not lowest and getattr(m, "lowest", False))]
     push_mode(mode, len(stack) - len(under))
 
 
