@@ -63,3 +63,18 @@ def test_a_changed_forward_is_found_by_its_ops_and_lone_calls_are_listed(model):
 def test_bad_input(model):
     with pytest.raises(GradtapError, match="two traces or two runs"):
         compare(traced(model), "b.json")
+
+
+def test_parameter_gradients_that_no_call_shows():
+    attend = Fn(lambda m, x: m.a(x, x, x)[0] @ m.p[0], a=nn.MultiheadAttention(8, 2))
+    attend.p = nn.ParameterList([torch.randn(8, 8)])
+    model = nn.Sequential(nn.Linear(8, 8), attend)
+    before = traced(model)
+    assert compare(before, traced(model)).first is None  # although `.grad` has doubled
+    for parameter, where in ((model[0].weight, "0"), (attend.p[0], "1")):
+        with parameter.register_hook(lambda grad: grad * 2):
+            assert compare(before, traced(model)).first == where
+    attend.a.out_proj.weight.requires_grad_(False)
+    comparison = compare(before, traced(model))
+    assert comparison.first == "1.a"
+    assert "1.a.out_proj.weight" in flat(str(comparison))

@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from gradtap._analysis import gradients
+from gradtap._errors import listed
 from gradtap._ops import kinds
-from gradtap._records import Gradient, PassRecord, Side, TraceRecord
+from gradtap._records import Gradient, PassRecord, Side, Stats, TraceRecord, joint_norm
 
 # Relative differences up to these are rounding, after it has built up over a deep network.
 TOLERANCES = {
@@ -61,6 +62,29 @@ def _in_order(record: TraceRecord, backward: PassRecord, call: int, side: Side) 
     found = {g.key: g for g in backward.gradients.get(call, ()) if g.side == side}
     entries = record.calls[call].entries(side)
     return {entry.key: found.get(entry.key) for entry in entries if entry.requires_grad and entry.same_as is None}
+
+
+def _parameter_gradients(record: TraceRecord, backward: PassRecord) -> dict[str, Stats | None]:
+    """What this pass gave each parameter, or None if that is not known. `params` also has what `.grad` held before."""
+    totals = {record.values[v].name: stats for v, stats in backward.totals.items() if record.values[v].parameter}
+    return {name: totals.get(name) for name in backward.params}
+
+
+def _parameter_distances(
+    names: list[str], ours: dict[str, Stats | None], theirs: dict[str, Stats | None]
+) -> dict[str, tuple[float, float]]:
+    """As `_distance`, by name. Names that one side lacks may be a refactoring's, so they are judged together."""
+    found = {}
+    for name in names:
+        if (x := ours.get(name)) and (y := theirs.get(name)):
+            distance, size = _distance(Gradient("grad_params", name, 0, x), Gradient("grad_params", name, 0, y))
+            shift = abs(x.mean - y.mean) * math.sqrt(x.numel)
+            found[name] = (max(distance, shift) if math.isfinite(shift) else distance, size)
+    if lone := [name for name in names if (name in ours) != (name in theirs)]:
+        a, b = (joint_norm(stats for name in lone if (stats := side.get(name))) for side in (ours, theirs))
+        if math.isfinite(a + b):
+            found.update(dict.fromkeys(lone, (abs(a - b) / math.sqrt(len(lone)), max(a, b) / math.sqrt(len(lone)))))
+    return found
 
 
 class _Comparison:
@@ -127,6 +151,8 @@ class _Comparison:
             result.pairs += pairs.values()
             if result.first is None:
                 self._find_first([event for event in events if event[0] in pairs], pairs, passes)
+            if result.first is None:
+                self._blame_parameters(pairs, passes)
         if len(self._a.passes) != len(self._b.passes):
             result.why += f" One has {len(self._a.passes)} backward passes and the other {len(self._b.passes)}."
         return result
@@ -154,6 +180,37 @@ class _Comparison:
                     )
                 else:
                     self._blame_forward(pairs, passes)
+                return
+
+    def _blame_parameters(self, pairs: dict[int, Pair], passes: tuple[PassRecord, PassRecord]) -> None:
+        """No call's share shows a native hook on a parameter, or a parameter of a module that is never called."""
+        result = self.result
+        ours, theirs = _parameter_gradients(self._a, passes[0]), _parameter_gradients(self._b, passes[1])
+        calls: dict[str, int] = {}  # each module's first call in backward order
+        ran = {call.name for call in self._b.calls if call.kind == "module"}
+        for call in (*pairs, *reversed(range(len(self._a.calls)))):
+            if self._a.calls[call].kind == "module" and self._a.calls[call].name in ran:
+                calls.setdefault(self._a.calls[call].name, call)
+        groups: dict[int | None, list[str]] = {call: [] for call in calls.values()}
+        for name in {**ours, **theirs}:
+            owner = name.rpartition(".")[0]
+            while owner and owner not in calls:
+                owner = owner.rpartition(".")[0]
+            if owner in calls or (name in ours and name in theirs):
+                groups.setdefault(calls.get(owner), []).append(name)
+        largest = max((stats.norm for stats in ours.values() if stats and not stats.nonfinite), default=0.0)
+        for blamed, names in groups.items():
+            distances = _parameter_distances(names, ours, theirs)
+            source = None if blamed is None else gradients.norm(passes[0], blamed, "grad_output")
+            floor = 1e-2 * result.tolerance * (source or largest)
+            distance = math.hypot(*(d for d, _ in distances.values()))
+            size = math.hypot(*(s for _, s in distances.values()))
+            if distance > result.tolerance * size and not distance <= floor < math.inf:
+                differing = [name for name, (d, s) in distances.items() if d > result.tolerance * s]
+                result.first = differing[0] if blamed is None else self._addresses[blamed]
+                result.why = f"The calls pass on the same gradients, but another one reaches {listed(differing)}."
+                if blamed in pairs:
+                    pairs[blamed].differences["grad_params"] = distance / size
                 return
 
     def _blame_forward(self, pairs: dict[int, Pair], passes: tuple[PassRecord, PassRecord]) -> None:
