@@ -212,3 +212,19 @@ def test_an_aborted_backward_gives_neither():
         out.register_hook(lambda grad: 1 / 0)
         out.sum().backward()
     assert not t.findings
+
+
+@pytest.mark.parametrize(
+    "sample", [lambda h: torch.normal(h, 1.0), lambda h: h.sigmoid().bernoulli(), lambda h: torch.poisson(h.exp())]
+)
+def test_sampling_is_a_cut(sample):
+    assert "rsample()" in only(diagnose(between(sample)), "cut").message
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_cut_is_an_error_if_its_optimizer_stepped(together):
+    first, last = mlp(), mlp()
+    with gradtap.trace({"first": first, "last": last}) as t:
+        last(first(torch.randn(8, 4)).detach()).sum().backward()
+        torch.optim.SGD([*first.parameters(), *(last.parameters() if together else ())], 0.1).step()
+    assert only(t, "cut").severity == "error"

@@ -40,6 +40,8 @@ class Diagnosis(StepListener):
         if scope is None:
             return
         state.stepped_at = state.locate(scope)
+        if state.record.passes:
+            state.trained.add(frozenset(map(id, _torch.parameters_of(optimizer))))
         with _torch.unseen():
             for parameter in _torch.parameters_of(optimizer):
                 state.stepped.add(id(parameter))

@@ -13,7 +13,7 @@ from gradtap._capture.state import State
 from gradtap._diagnose.lineage import Cut, Lineage, Lineages
 from gradtap._errors import listed
 from gradtap._ops import kinds
-from gradtap._records import FindingRecord, Severity, Site
+from gradtap._records import FindingRecord, OpRecord, Severity, Site
 from gradtap._words import count
 
 _STAY = "Keep the value a tensor in the graph, and compute with torch ops."
@@ -42,6 +42,7 @@ _WHY = {
     ),
 }
 _WHY["detach_"], _WHY["new_tensor"] = _WHY["detach"], _WHY["tensor"]
+_FLAT = kinds.STEPS | kinds.SAMPLERS | {"Function", "div", "floor_divide"}
 
 
 def _explain(cut: Cut) -> tuple[str, str]:
@@ -50,6 +51,19 @@ def _explain(cut: Cut) -> tuple[str, str]:
     if cut.integer:
         return f"{cut.how} gives integers or booleans, which have no gradient", _SURROGATE
     return f"{cut.how} takes this value out of torch's graph", _STAY
+
+
+def _explain_flat(op: OpRecord) -> tuple[str, str]:
+    if op.kind == "Function":
+        return f"The backward of {op.name} returned None for an input that needs a gradient.", "Return it."
+    if op.kind in kinds.SAMPLERS:
+        mend = (
+            "Use torch.distributions.Normal(mu, std).rsample(), or mu + std * torch.randn_like(mu)."
+            if op.kind == "normal"
+            else "Use a distribution that has rsample(), such as RelaxedBernoulli, or weight log_prob by the loss."
+        )
+        return f"{op.name} draws a sample, and sends a gradient of zero back to the distribution's parameters.", mend
+    return f"{op.name} is flat almost everywhere, so it sends back a gradient of zero.", _SURROGATE
 
 
 def _rank(cut: Cut) -> int:
@@ -163,11 +177,13 @@ class Lost:
     @functools.cached_property
     def _optimizers(self) -> list[set[str]]:
         names = {id(parameter): name for name, parameter in self._params.items()}
-        held = [{names.get(id(p), "") for p in _torch.parameters_of(o)} - {""} for o in _torch.live_optimizers()]
+        alive = [frozenset(map(id, _torch.parameters_of(optimizer))) for optimizer in _torch.live_optimizers()]
+        held = [{names[key] for key in keys if key in names} for keys in (*alive, *self._state.trained)]
         return [names for names in held if names]
 
     def _why_meant(self, lost: list[str]) -> str:
-        if not self._connected:
+        stepped = any(id(self._params[name]) in held for held in self._state.trained for name in lost)
+        if stepped or not self._connected:
             return ""
         if self._optimizers:
             if any(held.intersection(lost) and held & self._connected for held in self._optimizers):
@@ -202,7 +218,7 @@ class Lost:
         return bool(weights) and all(any(is_twin(name, other) for other in self._connected) for name in weights[:4])
 
     def _flat_ops(self, lost: set[str]) -> list[FindingRecord]:
-        """Ops that stay in the graph but send back nothing: rounding, or a custom backward that returns None."""
+        """Ops that stay in the graph but send back nothing: rounding, sampling, or a backward that returns None."""
         record = self._record
         moving = {name for backward in record.passes for name, stats in backward.params.items() if stats.norm != 0}
         still = self._in_graph - moving - lost
@@ -210,7 +226,7 @@ class Lost:
         for backward in record.passes if still else ():
             for step in backward.steps if not backward.partial else ():
                 op = record.ops[step.op]
-                if op.kind not in kinds.STEPS | {"Function", "div", "floor_divide"}:
+                if op.kind not in _FLAT:
                     continue
                 if not any(backward.totals[value].norm for value in step.received if value in backward.totals):
                     continue
@@ -221,15 +237,7 @@ class Lost:
                     leaves -= self._lineages.upstream(slot for slot in operands if slot.value in sent)[0]
                 stopped = [name for name in self._named(leaves) if name in still]
                 if stopped and (op.kind != "div" or op.facts.get("rounds")):
-                    cause, mend = (
-                        f"{op.name} is flat almost everywhere, so it sends back a gradient of zero.",
-                        _SURROGATE,
-                    )
-                    if op.kind == "Function":
-                        cause, mend = (
-                            f"The backward of {op.name} returned None for an input that needs a gradient.",
-                            "Return it.",
-                        )
+                    cause, mend = _explain_flat(op)
                     found.setdefault(
                         op.site, FindingRecord("cut", "error", stopped[0], op.site, cause, _parameters(stopped), mend)
                     )

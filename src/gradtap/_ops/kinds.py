@@ -32,3 +32,4 @@ LOSSES = _family(
 RECURRENT = _family("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 ATTENTION = _family("scaled_dot_product_attention multi_head_attention_forward")
 STEPS = _family("round floor ceil trunc sign sgn")
+SAMPLERS = _family("normal bernoulli poisson")

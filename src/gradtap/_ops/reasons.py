@@ -159,6 +159,7 @@ _REASONS: dict[str, Callable[[Seen], str]] = {
         kinds.CLAMPS, lambda op: f"blocks the {share(op.facts['blocked'], op.facts['entries'])} that were clamped"
     ),
     **dict.fromkeys(kinds.STEPS, lambda op: "is flat almost everywhere, so it sends back zeros"),
+    **dict.fromkeys(kinds.SAMPLERS, lambda op: "draws a sample, so it sends back zeros"),
     "softmax": _softmax,
     "log_softmax": _fixed("subtracts the probabilities times each row's sum"),
     "logsumexp": _fixed("spreads the gradient by the softmax of its input"),
