@@ -166,3 +166,31 @@ def test_demo(invoke):
     assert "blocks.1.relu" in printed
     assert "out += x" in printed
     assert "error: nonfinite" in printed
+
+
+def test_a_backward_that_builds_a_graph_ends_no_step_and_a_caught_stop_comes_again(run, tmp_path):
+    source = """
+    import torch
+    x = torch.ones(2, requires_grad=True)
+    for step in range(3):
+        try:
+            (slope,) = torch.autograd.grad(x.pow(3).sum(), x, create_graph=True)
+            slope.sum().backward()
+            print("went on")
+        except:
+            print("caught")
+    """
+    result = run(source, "--stop", "--save", "t.json")
+    assert result.stdout.split() == ["caught"] * 3
+    assert result.stderr.count("caught --stop") == 1
+    assert len(gradtap.load(tmp_path / "t.json").passes) == 2
+
+
+def test_an_optimizer_that_never_steps_is_named_as_the_reason(run):
+    assert "never called its step()" in run(TRAIN.replace("optimizer.step()", "pass"), "--step", "1").stderr
+
+
+def test_an_exit_after_the_last_step_is_no_failure_in_a_step(run):
+    result = run(TRAIN + "sys.exit('bye')")
+    assert (result.returncode, result.stderr.split()[-1]) == (1, "bye")
+    assert "failed in step" not in result.stderr

@@ -55,16 +55,20 @@ class TraceJob:
     save: Path | None
     reported: bool = False
     failed: bool = False
+    _exits: int = 0
     _known: list[Finding] = field(default_factory=list)
 
     def run(self, script: Script) -> object:
         if self.save is not None:
             self.save = self.save.absolute()  # the script may change directory
-        tracer = StepTracer(self.step, self._step_ended)
+        tracer = StepTracer(
+            self.step, lambda traced: self._report(traced, self.step), self._exit if self.stop else None
+        )
         with listening(tracer):
             tracer.open()
             status = script.run()
-        died = status not in (0, None)
+        died = status not in (0, None) and (not script.exited or tracer.is_in_a_step())
+        endless = tracer.why_no_step_ended()
         last = tracer.finish()
         if last is not None and self.reported and died:
             self._report_news(last, f"gradtap: the script failed in step {tracer.step}", self._known)
@@ -74,14 +78,17 @@ class TraceJob:
         if not self.reported:
             say(f"step {self.step} was not traced: the script ended after {count(tracer.step, 'step')}.")
             self.failed = self.failed or self.strict
+        if endless and not died:
+            say(f"no step ended, so the whole script counts as step 0: {endless}.")
         if died and last is None:
             say(f"the script failed in step {tracer.step}, which was not traced. To see it, add --step {tracer.step}.")
         return status or int(self.failed)
 
-    def _step_ended(self, traced: Trace) -> None:
-        self._report(traced, self.step)
-        if self.stop:
-            raise SystemExit(0)
+    def _exit(self) -> None:
+        self._exits += 1
+        if self._exits == 2:
+            say("the script caught --stop's SystemExit, as a bare `except:` does. It is raised again at each step.")
+        raise SystemExit(0)
 
     def _report(self, traced: Trace, step: int) -> None:
         self.reported = True

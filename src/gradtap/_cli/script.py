@@ -16,6 +16,7 @@ _OWN_FILES = (__file__, runpy.__file__, "<frozen runpy>")
 
 class Script:
     def __init__(self, target: str, args: tuple[str, ...], *, is_module: bool) -> None:
+        self.exited = False  # by `sys.exit`, not by an exception
         self._target = target
         self._is_module = is_module
         self._is_file = not is_module and not os.path.isdir(target) and not zipfile.is_zipfile(target)
@@ -37,6 +38,7 @@ class Script:
         try:
             self._execute_script()
         except SystemExit as stop:
+            self.exited = True
             return stop.code
         except BaseException as error:
             traceback = error.__traceback__
