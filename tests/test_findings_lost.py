@@ -228,3 +228,37 @@ def test_a_cut_is_an_error_if_its_optimizer_stepped(together):
         last(first(torch.randn(8, 4)).detach()).sum().backward()
         torch.optim.SGD([*first.parameters(), *(last.parameters() if together else ())], 0.1).step()
     assert only(t, "cut").severity == "error"
+
+
+def test_a_loss_wrapped_in_a_new_leaf():
+    model = mlp()
+    with gradtap.trace(model) as t:
+        torch.autograd.Variable(model(torch.randn(8, 4)).sum(), requires_grad=True).backward()  # here
+    assert only(t, "cut").line == line_marked("here")
+
+
+@pytest.mark.parametrize(
+    "write", [lambda layer, w: setattr(layer.weight, "data", w), lambda layer, w: layer.load_state_dict({"weight": w})]
+)
+def test_a_result_written_into_a_parameter(write):
+    def forward(m, x):
+        write(m.layer, m.maker(x[:4]))
+        return m.layer(x)
+
+    model = Fn(forward, maker=mlp(), layer=nn.Linear(4, 4, bias=False))
+    assert only(diagnose(model), "cut").line == write.__code__.co_firstlineno
+
+
+def test_copying_weights_is_no_cut():
+    model = Fn(lambda m, x: m.layer(x), source=nn.Linear(4, 4), layer=nn.Linear(4, 4))
+    with gradtap.trace(model) as t:
+        model.layer.load_state_dict(model.source.state_dict())
+        model.layer.weight.data = model.source.weight.T.clone()
+        model(torch.randn(8, 4)).sum().backward()
+    assert not problems(t)
+
+
+def test_an_op_that_zeroes_every_gradient():
+    assert "size 1" in only(diagnose(nn.Sequential(nn.Linear(4, 1), nn.Softmax(1))), "cut").message
+    (finding,) = diagnose(Fn(lambda m, x: m.net(x).clamp(10, 20), net=mlp())).findings
+    assert (finding.kind, finding.severity) == ("cut", "note")

@@ -29,7 +29,7 @@ _MOST_FRAMES = 6
 
 @dataclass(frozen=True, slots=True)
 class Cut:
-    how: str  # an op's name, or "no_grad", "checkpoint", "Function" or "Parameter"
+    how: str  # an op's name, or "no_grad", "checkpoint", "Function", "Parameter" or "assignment"
     site: Site | None
     integer: bool = False
     in_backward: bool = False  # a custom backward detaches all the time
@@ -97,10 +97,27 @@ class Lineages(Observer):
         slots = list(self._state.operands[memory.made_by])
         self._of.set(leaf, Lineage([], slots, Cut("Parameter", site), self._state.current_call(scope)))
 
+    def _meet_assignment(self, scope: Scope, event: OpEvent) -> None:
+        """A module's result is written into a trainable leaf, as by `w.data = net(x)` or `load_state_dict`."""
+        state = self._state
+        if len(event.inputs) != 2 or scope.function is not None or _torch.in_function_forward():
+            return
+        target, value = event.inputs
+        if not (target.requires_grad and target.is_leaf):
+            return
+        if event.kind == "set_data":  # it now shares a result's memory, but is no new leaf
+            self._met.set(target, True)
+        memory = self._memories.known(value)
+        if memory is not None and memory.made_by is not None and state.record.ops[memory.made_by].call is not None:
+            cut = Cut("assignment", state.locate(scope))
+            self._of.set(target, Lineage([], list(state.operands[memory.made_by]), cut, event.call))
+
     def after(self, scope: Scope, event: OpEvent) -> None:
         kind = event.kind
         if kind.endswith("_like") or (kind.startswith("new_") and kind != "new_tensor"):
             return
+        if kind == "set_data" or (kind == "copy" and not event.grad_mode):
+            self._meet_assignment(scope, event)
         inputs = event.inputs[:1] if kind in _FIRST_ONLY else event.inputs
         taken = self._taken(scope, event, inputs)
         if event.op is not None:
@@ -179,6 +196,8 @@ class Lineages(Observer):
             self.not_asked.update(backward.wiring.leaves)
         for root in backward.request.roots:
             if isinstance(root, Tensor):
+                if root.requires_grad and root.is_leaf:
+                    self._meet_leaf(scope, root)
                 self.roots += filter(None, [self._of.get(root)])
                 self.rootless = self.rootless or not root.requires_grad
                 if root.requires_grad and root.is_leaf:

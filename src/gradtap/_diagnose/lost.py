@@ -29,8 +29,12 @@ _WHY = {
     ),
     "tensor": ("torch.tensor(x) copies the values into a new leaf", "Use x.clone(), or torch.stack for a list."),
     "Parameter": (
-        "nn.Parameter(x), here or in what this line calls, makes a new leaf of a computed value",
+        "nn.Parameter(x) or Variable(x), here or in what this line calls, makes a new leaf of a computed value",
         "Use x itself, as with torch.func.functional_call.",
+    ),
+    "assignment": (
+        "Writing a computed value into a parameter (.data =, copy_, load_state_dict) keeps only its numbers",
+        "Use the value itself, as with torch.func.functional_call.",
     ),
     "checkpoint": (
         "No input of this reentrant checkpoint requires a gradient, so its result has no graph",
@@ -93,7 +97,7 @@ class Lost:
             return []
         found, lost = self._cuts()
         if not aborted:
-            found += self._flat_ops(lost)
+            found += self._flat_ops(lost) or self._blocked_whole()
             found += self._unused([name for name in self._params if name not in self._in_graph and name not in lost])
             found += self._not_stepped()
         return found
@@ -242,6 +246,30 @@ class Lost:
                         op.site, FindingRecord("cut", "error", stopped[0], op.site, cause, _parameters(stopped), mend)
                     )
         return list(found.values())
+
+    def _blocked_whole(self) -> list[FindingRecord]:
+        """A clamp or softmax that leaves every parameter with a gradient of zero. A met hinge does so by design."""
+        record = self._record
+        names = [name for name in self._params if name in self._with_rows]
+        if not names or any(stats.norm != 0 for backward in record.passes for stats in backward.params.values()):
+            return []
+        for backward in record.passes:
+            for step in backward.steps if not backward.partial else ():
+                op = record.ops[step.op]
+                if op.kind not in kinds.CLAMPS | {"softmax"} or any(flow.stats.norm != 0 for flow in step.sent):
+                    continue
+                if not step.sent or not any(backward.totals[v].norm for v in step.received if v in backward.totals):
+                    continue
+                affects = _parameters(names)
+                if op.kind != "softmax":
+                    cause = f"{op.name} clamped every entry that had a gradient, so all gradients are zero."
+                    cause += " That is meant if it is a hinge whose margin is met."
+                    return [FindingRecord("cut", "note", names[0], op.site, cause, affects)]
+                if op.facts.get("rows") == step.sent[0].stats.numel:
+                    cause = f"{op.name} over a dimension of size 1 always gives 1, so all gradients are zero."
+                    mend = "Check dim; for a single logit, use sigmoid."
+                    return [FindingRecord("cut", "error", names[0], op.site, cause, affects, mend)]
+        return []
 
     def _unused(self, names: list[str]) -> list[FindingRecord]:
         state = self._state
