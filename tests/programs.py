@@ -55,6 +55,7 @@ OPS = {
     "no_grad_write": write_without_graph,
     "aside": keep_aside,
 }
+WRITTEN_PAIRS = []  # calls that were given two aliases of memory that was written
 PACKERS = {
     "one": lambda a, b: a,
     "tuple": lambda a, b: (a, (None, b)),
@@ -102,6 +103,8 @@ class Program(nn.Module):
                 part = self.parts[op % len(self.parts)]
                 result = part(a) if how == 0 else part(a, b) if how == 1 else part(extra={"b": [b]}, x=a)
                 values += unpack(result)[::-1]
+                if how and a._version and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr():
+                    WRITTEN_PAIRS.append(op)
         return PACKERS[self.spec.packer](*(values[-1 - k % len(values)] for k in self.spec.results))
 
 

@@ -79,3 +79,12 @@ def test_an_expanded_view_used_after_a_write_is_not_guessed():
     assert t[""].grad_input.tolist() == grad == [22, 22]
     with pytest.raises(gradtap.GradtapError, match="not known: it is a view"):
         _ = t["copies"].grad_output
+
+
+@pytest.mark.parametrize("write", [lambda x: x.mul_(3), lambda x: x[:].mul_(3)])
+def test_an_older_view_that_is_used_after_a_call_wrote_to_its_base(write):
+    writer, h = Fn(lambda m, x: write(x).sum()), torch.ones(3, requires_grad=True) * 1
+    with gradtap.trace(writer) as t:
+        view = h[:2]
+        (writer(h) + 10 * view.sum()).backward()
+    assert t[""].grad_input.tolist() == [33, 33, 3]

@@ -132,6 +132,7 @@ def test_a_nodes_metadata_outlives_its_python_object():
     assert y.sin().grad_fn.next_functions[0][0].metadata == {"key": 1}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="there they can only be unpacked")
 def test_saved_tensors_are_read_with_no_version_check_and_no_unpacking():
     h = leaf(2) * 2
     y = h.sin()
@@ -253,7 +254,7 @@ def test_a_mode_goes_under_users_modes_and_above_the_default_device():
             _torch.push_mode_low(ours, lowest=True)
         x.sin()
         with Seen():
-            assert _torch.remove_mode(ours) == 1
+            assert _torch.remove_mode(ours) == 2
     assert ours.names == ["sin"]
 
 

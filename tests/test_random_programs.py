@@ -16,6 +16,7 @@ def test_tracing_changes_no_bit_and_every_call_matches_the_twin(spec):
     torch.manual_seed(0)
     model = programs.Program(spec)
     twin = Twin(model)
+    programs.WRITTEN_PAIRS.clear()
     try:
         plain = outcome(copy.deepcopy(model), programs.step)
     except RuntimeError:
@@ -33,6 +34,9 @@ def test_tracing_changes_no_bit_and_every_call_matches_the_twin(spec):
         reference = None
     # Where a write is seen through another alias, the twin computes something else and is no reference.
     if reference is None or not torch.allclose(reference[0], plain[0], rtol=1e-12, atol=1e-12):
+        event("aliased write")
+        return
+    if programs.WRITTEN_PAIRS:  # which of the two names a share goes to is then a convention
         event("aliased write")
         return
     event("compared")

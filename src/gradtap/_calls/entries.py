@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from enum import Enum
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -143,7 +143,7 @@ def _is_immutable(value: Any) -> bool:
 
 def _rebuilt(value: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
-        members = [changed.get(key, member) for key, member in _members(value) or ()]
+        members = [changed.get(key, member) for key, member in cast(Any, _members(value))]
         if type(value) is tuple or hasattr(value, "n_fields") or torch.compiler.is_dynamo_compiling():
             return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
         rebuilt = tuple.__new__(type(value), members)  # a subclass's own `__new__` may take anything, or validate

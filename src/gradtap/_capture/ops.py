@@ -147,7 +147,7 @@ class Ops(TorchFunctionMode):
         if event.grad_mode:
             for tensor in (*event.written, *event.outputs):
                 if tensor.requires_grad or _torch.base(tensor) is not None:
-                    state.views.slot(tensor, scope)
+                    state.views.slot(tensor, scope, written=not event.spelled.in_place or tensor is event.inputs[0])
                     if event.op is not None:
                         state.views.bind(tensor, scope)
         for observer in self._state.observers:

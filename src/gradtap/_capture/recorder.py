@@ -48,6 +48,7 @@ class Recorder:
         self.state.observers += self._diagnosis.observers
         self._settings = contextlib.ExitStack()
         self._settings.enter_context(_torch.eager)
+        self._settings.enter_context(_torch.visible_backward)
         self._settings.enter_context(_torch.room_for_hooks)
         self._settings.enter_context(_torch.global_hooks)
         self._settings.enter_context(listening(self._diagnosis))

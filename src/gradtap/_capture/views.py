@@ -61,6 +61,7 @@ class Window:
 class Carrier:
     window: Window | None
     path: list[tuple[Slot, float]]  # each value on the way to the base, with the time of the use that leads there
+    bystander: bool = False  # the write went to the base or another view, and this one was only used afterwards
 
 
 def take(gradient: Tensor, carriers: list[Carrier], parts: list[int], window: Window | None) -> Tensor:
@@ -103,8 +104,8 @@ class Views:
         self._graph = graph
         self._views: TensorTable[_View] = TensorTable()
 
-    def slot(self, tensor: Tensor, scope: Scope) -> Slot | None:
-        """The tensor's slot as it is now, or None if it requires no gradient."""
+    def slot(self, tensor: Tensor, scope: Scope, *, written: bool = False) -> Slot | None:
+        """The tensor's slot as it is now, or None if it requires no gradient. `written`: an op just wrote to it."""
         base = _torch.base(tensor)
         if base is None:
             return self._graph.slot(tensor, scope) if tensor.requires_grad else None
@@ -112,7 +113,7 @@ class Views:
         if view is None or (view.slot is None and tensor.requires_grad and not base.requires_grad):
             return self._meet(tensor, base, scope)
         if view.version != _torch.version(tensor):
-            self._rebase(view, tensor, base, scope)
+            self._rebase(view, tensor, base, scope, written=written)
         return view.slot if tensor.requires_grad else None
 
     def bind(self, tensor: Tensor, scope: Scope) -> None:
@@ -155,7 +156,7 @@ class Views:
                 slot = slot.source[0]
         return view.slot
 
-    def _rebase(self, view: _View, tensor: Tensor, base: Tensor, scope: Scope) -> None:
+    def _rebase(self, view: _View, tensor: Tensor, base: Tensor, scope: Scope, *, written: bool) -> None:
         view.version = _torch.version(tensor)
         if not base.requires_grad:
             return
@@ -164,13 +165,13 @@ class Views:
             view.bound = view.base is None
             return
         if view.slot is not None and view.base is not None:
-            self._carry(view.slot, view.base, base, scope)
+            self._carry(view.slot, view.base, base, scope, written=written)
         # The view is older than a call that starts now, so its share of the base is not that call's.
         source = (current, _torch.next_sequence_number() - 0.5)
         view.slot = Slot(None, window=Window.of(tensor, base), source=source)
         view.base, view.bound = current, False
 
-    def _carry(self, slot: Slot, old_base: Slot, base: Tensor, scope: Scope) -> None:
+    def _carry(self, slot: Slot, old_base: Slot, base: Tensor, scope: Scope, *, written: bool) -> None:
         """Find the first node that wrote to the base after `old_base`, and make the view one of its carriers."""
         grad_fn = base.grad_fn
         while grad_fn is not None and _torch.leaf_of(grad_fn) is None:
@@ -179,7 +180,7 @@ class Views:
                 if edge[0] is not None and self._graph.edge(edge[0], edge[1], scope) is old_base:
                     writer = self._graph.node(grad_fn, scope)
                     writer.carriers = writer.carriers or {}
-                    carrier = Carrier(slot.window, [(slot, writer.time), *_path(slot)])
+                    carrier = Carrier(slot.window, [(slot, writer.time), *_path(slot)], not written)
                     writer.carriers.setdefault(index, []).append(carrier)
                     return
             grad_fn = edges[0][0] if edges else None

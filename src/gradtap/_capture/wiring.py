@@ -160,6 +160,9 @@ class Wiring:
         on_base = set(routes)
         for carrier in carriers:
             reached = {port for slot, time in carrier.path for port in self.ports(slot, node.scope, time)}
+            if carrier.bystander:  # its part still flows through the call that wrote, unless that has the view too
+                served = {port.call for port in reached if port.side == "grad_input"}
+                reached |= {port for port in on_base if port.side == "grad_input" and port.call not in served}
             if carrier not in plain:  # its part stays in the rest, which is right only for ports that count both
                 self.unknown.update(dict.fromkeys(reached ^ on_base, UNTRACEABLE))
                 continue

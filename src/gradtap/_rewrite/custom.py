@@ -79,8 +79,7 @@ def _subclass(plain: type[nn.Module]) -> type[nn.Module]:
 
     @functools.wraps(plain.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own = vars(self).get("_plain_forward") or plain.forward.__get__(self)
-        return apply(self, self, own, self._custom_backward, args, kwargs)
+        return apply(self, self, plain, self._custom_backward, args, kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_module, (plain,), self.__getstate__()
@@ -114,6 +113,8 @@ def _uncompiled_apply() -> Callable[..., Any]:
 def _apply(
     owner: Any, target: Any, forward: Callable[..., Any], backward: Function, args: Any, kwargs: dict[str, Any]
 ) -> Any:
+    if isinstance(forward, type):  # a module's plain class: binding its forward is more than dynamo can trace
+        forward = vars(target).get("_plain_forward") or forward.forward.__get__(target)  # type: ignore[attr-defined]
     if not torch.is_grad_enabled() or is_plain_now(owner, target):
         return forward(*args, **kwargs)
     if functions.is_torch_function(forward):

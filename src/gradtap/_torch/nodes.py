@@ -31,7 +31,7 @@ def saved_tensors(node: GradFn) -> list[Tensor]:
     found = []
     for name in _saved_names(node.__class__):
         try:
-            raw = getattr(node, name if _READS_RAW else name.removeprefix("_raw"))
+            raw = getattr(node, name if _READS_RAW else name.removeprefix("_raw_" if function_of(node) else "_raw"))
         except RuntimeError:  # freed already; or, unpacked, overwritten, which the engine will report
             continue
         items = raw if isinstance(raw, tuple | list) else [raw]

@@ -62,6 +62,7 @@ class Follower:
     def attach(self) -> None:
         self._attach_new(self.names.roots().values())
         self._settings.enter_context(_torch.room_for_hooks)
+        self._settings.enter_context(_torch.visible_backward)
         _torch.never_compile_alone(Follower.safely, Follower.receive, Follower._accumulated, hand_over)
         self._listen_to(self.find_parameters())
         if self.names.open_ended:

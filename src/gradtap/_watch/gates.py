@@ -69,15 +69,19 @@ def _by_tensor(keys: list[str], tensors: list[Tensor]) -> list[tuple[Tensor, str
     return [(tensor, json.dumps(names)) for tensor, names in groups.values()]
 
 
+def _wanted() -> bool:
+    return not (_torch.in_transform() or torch.compiler.is_exporting())
+
+
 def enter(handle: Tensor, keys: list[str], tensors: list[Tensor], call: Any) -> list[Tensor]:
     """The inputs that the call must get. `call` has the arguments of one that may have to be replayed."""
     token = handle
-    if call is not None:
+    if call is not None and _wanted():
         held: list[Tensor] = []
         description = json.dumps([_describe(call, held), _autocast()])
         token = operator()(handle, "forward", description, [tensor.detach() for tensor in held], handle)
     copies = []
-    for tensor, names in _by_tensor(keys, tensors) if not _torch.in_transform() else ():
+    for tensor, names in _by_tensor(keys, tensors) if _wanted() else ():
         alone = sum(_torch.memory(other) == _torch.memory(tensor) for other in tensors if other is not tensor) == 0
         if tensor.requires_grad and alone:
             copy = _Gate.apply(tensor, handle, token, "grad_input", names)
@@ -94,7 +98,7 @@ def leave(handle: Tensor, keys: list[str], tensors: list[Tensor]) -> list[Tensor
     changes: dict[int, Tensor] = {}
     written = {id(copy) for _, copy, version in copies if _torch.version(copy) != version}
     others = [*inputs, *(copy for _, copy, _ in copies), *tensors]
-    for tensor, names in _by_tensor(keys, tensors) if not _torch.in_transform() else ():
+    for tensor, names in _by_tensor(keys, tensors) if _wanted() else ():
         aliased = any(other is not tensor and _torch.memory(other) == _torch.memory(tensor) for other in others)
         if id(tensor) in written or not (aliased or any(tensor is other for other in others[: -len(tensors)])):
             changes[id(tensor)] = _Gate.apply(tensor, handle, token, "grad_output", names)

@@ -57,7 +57,7 @@ class Probe(Attachment):
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            gated = torch.is_grad_enabled() and (self.selected or self.root) and not torch.compiler.is_exporting()
+            gated = torch.is_grad_enabled() and (self.selected or self.root)
             return self._enter_gates(args, kwargs, self.root) if gated else None
         if self.fused and takes_fast_path(module, (args, kwargs)):
             step_aside(module, *self._follower.lift_modes())
@@ -68,7 +68,7 @@ class Probe(Attachment):
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            gated = torch.is_grad_enabled() and (self.selected or self.root) and not torch.compiler.is_exporting()
+            gated = torch.is_grad_enabled() and (self.selected or self.root)
             return self._leave_gates(result) if gated else None
         at = self._at
         at.depth = max(0, at.depth - 1)

@@ -72,6 +72,12 @@ function flowGraph(side, pass, call) {
       for (const next of arrive(flow.to)) if (next !== from) from.out.push({ next, norm: flow.norm });
     }
   }
+  // What a reentrant checkpoint recomputes has its own values, which no edge of the outer graph leads to.
+  const [start] = nodes.values();
+  const fed = new Set([...nodes.values()].flatMap((each) => each.out.map((edge) => edge.next)));
+  for (const each of start?.entry && !start.out.length ? nodes.values() : []) {
+    if (each.move && !fed.has(each)) start.out.push({ next: each, norm: value(each.move.received) });
+  }
   for (const [owner, at, where, key, hook, site, before, after] of pass.rewrites) {
     if (childOf.has(owner)) node({}, { at: at - 0.5, rewrite: { owner: side.calls[owner], where, key, hook, site: side.sites[site], before, after } });
   }

@@ -101,7 +101,11 @@ function histogramChart(holder, { histograms, place, dtype, scaled, domain, flag
   const chart = Plot.plot({
     width, height: 260, marginLeft: 56, marginRight: 36, marginTop: 40, marginBottom: 42, ariaLabel: "size of entries by step",
     x: { domain, label: "step", labelAnchor: "center", labelOffset: 36, labelArrow: false, ticks: d3.ticks(...domain, width / 90).filter(Number.isInteger), tickFormat: whole, inset: 8 },
-    y: { domain: [low, high], label: "size of entries (log scale)", labelArrow: false, ticks: d3.ticks(low, high, 6).filter(Number.isInteger), tickFormat: power },
+    y: {
+      domain: [low, high], label: "size of entries (log scale)", labelArrow: false,
+      ticks: [...d3.ticks(low, high - 1, 6).filter(Number.isInteger), ...(spoiled.length ? [high] : [])],
+      tickFormat: (y) => (y === high ? "NaN/inf" : power(y)),
+    },
     opacity: { type: "sqrt", domain: [0, 1] },
     marks: [
       Plot.rect(cells, { x1: "x1", x2: "x2", y1: "y", y2: (cell) => cell.y + 1, fill: "var(--a)", fillOpacity: "share", shapeRendering: "crispEdges", title: (cell) => percent(cell.share) }),

@@ -37,7 +37,8 @@ let barScale;
 function drawDepth() {
   const pass = A.passes[state.pass];
   const reached = (call) => rowOf(call)?.norm != null;
-  const layers = A.calls.filter((call) => reached(call) && !call.children.some((child) => reached(child) && child.kind !== "tap"));
+  const inBoth = (call) => PAGE.sides.every((side) => rowOf(call, side)?.norm != null);
+  const layers = A.calls.filter((call) => reached(call) && !call.children.some((child) => inBoth(child) && child.kind !== "tap"));
   const curves = PAGE.sides.map((side, at) => ({
     name: TWO ? "AB"[at] : "",
     points: layers.map((call, x) => ({ x, y: rowOf(call, side)?.norm, label: title(call.address), call })).filter((point) => point.y != null),
@@ -52,7 +53,7 @@ function drawDepth() {
   ].filter((each) => each.x >= 0);
   const xTick = (x) => title(layers[x].address).replace(/^.+(.{24})$/u, "…$1");
   curveChart(depthChart, curves, {
-    xLabel: "layers in forward order: the input is on the left, and the gradient starts on the right",
+    xLabel: depthChart.clientWidth < 640 ? "layers in forward order" : "layers in forward order: the input is on the left, and the gradient starts on the right",
     yLabel: "norm of the gradient at each layer's output", height: 290, leastDecades: 4, marginRight: 80, flags, xTick,
     pick: (point) => show(point.call, true),
   });
@@ -157,4 +158,7 @@ if (A.passes.length && A.calls.length) {
     const call = A.byAddress.get(finding.where) ?? A.byAddress.get(finding.where.replace(/\.[^.]*$/, ""));
     return call && (() => show(call, true));
   });
+} else if (A.passes.length) {
+  const advice = 'No module call was recorded, so there is nothing to draw. Name a tensor with gradtap.tap(x, "name") to see the way from the loss to it.';
+  document.getElementById("view").append(el("p.remark", null, advice));
 }
