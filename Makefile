@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # torchvision needs a torch of its own, so the zoo and the benchmarks have a second environment.
 VISION ?= .venv-vision
+PACKAGE := pyproject.toml src/gradtap/_capture/moments.c
 
 .PHONY: demo test lint faults zoo bench bench-attribution matrix install-check
 
@@ -38,7 +39,7 @@ matrix:
 install-check:
 	$(PYTHON) tools/install_check.py
 
-$(VENV)/.base: pyproject.toml requirements/base.txt
+$(VENV)/.base: $(PACKAGE) requirements/base.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements/base.txt -e .
 	touch $@
@@ -48,7 +49,7 @@ $(VENV)/.test: $(VENV)/.base requirements/test.txt requirements/oracles.txt
 	$(BIN)/pip install -q --no-deps zennit==0.5.1
 	touch $@
 
-$(VISION)/.ready: pyproject.toml requirements/vision.txt
+$(VISION)/.ready: $(PACKAGE) requirements/vision.txt
 	$(PYTHON) -m venv $(VISION)
 	$(VISION)/bin/pip install -q -r requirements/vision.txt -e .
 	touch $@

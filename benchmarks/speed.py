@@ -14,12 +14,14 @@ import tempfile
 import time
 import tracemalloc
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import gradtap
+from gradtap._capture import moments
 
 EVERY = 50  # watch's default
 
@@ -123,6 +125,12 @@ class Workload:
 
         yield step
 
+    @contextlib.contextmanager
+    def uncompiled(self, tool):
+        """As installed on a machine with no C compiler."""
+        with mock.patch.object(moments, "kernel", None), tool as step:
+            yield step
+
     def tools(self):
         return {
             "plain, again": self.plain,
@@ -131,6 +139,8 @@ class Workload:
             "watch, every step": lambda: self.watch(1),
             "watch, guard alone": lambda: self.watch(10**9),
             "hook on one module": self.hook,
+            "trace, with no kernel": lambda: self.uncompiled(self.trace("grads")),
+            "watch, every step, with no kernel": lambda: self.uncompiled(self.watch(1)),
             "hand-written hooks": self.by_hand,
             "anomaly mode": self.anomaly,
         }

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 
+from gradtap._capture import moments
 from gradtap._cli.main import main
 
 pytest.register_assert_rewrite("twin")
@@ -46,6 +47,12 @@ def seeded_and_clean():
     before = global_state()
     yield
     assert global_state() == before
+
+
+@pytest.fixture(params=["as installed", "with no kernel"])
+def each_install(request, monkeypatch):
+    if request.param == "with no kernel":
+        monkeypatch.setattr(moments, "kernel", None)
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from gradtap._capture.stats import measure, sketch
 from gradtap._records import concatenate
 
+pytestmark = pytest.mark.usefixtures("each_install")
+
 
 def assert_like_float64(tensor, stats=None, rel=2e-5):
     stats = stats or measure(tensor)

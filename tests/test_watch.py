@@ -15,9 +15,11 @@ from training import Net, assert_describes, assert_same_rows, batch, loss_of, ro
 
 import gradtap
 from gradtap import GradtapError, GradtapWarning
+from gradtap._capture import moments
 from gradtap._watch import meter
 
 
+@pytest.mark.usefixtures("each_install")
 def test_statistics_match_a_float64_reference(tmp_path):
     model = nn.Sequential(nn.Linear(4, 700), nn.ReLU(inplace=True), nn.Linear(700, 2))
     twin = copy.deepcopy(model).double()
@@ -39,6 +41,7 @@ def test_statistics_match_a_float64_reference(tmp_path):
     assert rows_of(run, "loss")[0]["mean"] == pytest.approx(loss.item(), rel=1e-6)
 
 
+@pytest.mark.usefixtures("each_install")
 def test_an_update_is_relative_to_its_weight(tmp_path):
     model = Net()
     before = copy.deepcopy(model)
@@ -50,6 +53,7 @@ def test_an_update_is_relative_to_its_weight(tmp_path):
     assert_describes(zero, model.norm.bias)
 
 
+@pytest.mark.usefixtures("each_install")
 def test_a_histogram_counts_entries_by_power_of_ten(tmp_path):
     sizes = torch.tensor([3e-7] * 15000 + [-0.2] * 5000 + [0.0] * 10000)[torch.randperm(30000)]
     model = Fn(lambda m, x: x * m.weight, weight=nn.Parameter(torch.ones(30000)))
@@ -60,13 +64,15 @@ def test_a_histogram_counts_entries_by_power_of_ten(tmp_path):
 @pytest.mark.parametrize("size", [100, 40000])
 @pytest.mark.parametrize("device_path", [False, True])
 @pytest.mark.parametrize(("scale", "shift"), [(1e-25, 0), (1e25, 0), (1e-2, 1e3)])
+@pytest.mark.usefixtures("each_install")
 def test_extreme_values(tmp_path, monkeypatch, size, device_path, scale, shift):
     monkeypatch.setattr(meter, "on_host", lambda tensor: not device_path)
     x = torch.randn(size) * scale + shift
     model = Fn(lambda m, x: x * m.weight, weight=nn.Parameter(torch.ones(size)))
     run = watched(model, tmp_path, 2, 2, optimizer=torch.optim.SGD(model.parameters(), 0), loss=lambda m, _: m(x).sum())
     assert_describes(rows_of(run, "param_grad")[0], x)
-    assert [row["norm"] for row in rows_of(run, "total_grad")] == pytest.approx([x.double().norm().item()] * 2, 1e-6, 0)
+    rel = 1e-6 if moments.kernel or device_path else 2e-5  # the rounding of a float32 dot product depends on the CPU
+    assert [row["norm"] for row in rows_of(run, "total_grad")] == pytest.approx([x.double().norm().item()] * 2, rel, 0)
 
 
 def test_off_the_host_there_is_one_transfer_a_step(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtap import _torch
+from gradtap._capture import moments
 from gradtap._records import Stats, concatenate
 
 # A chunk stays in the cache between reductions, and is short enough for a float32 dot product to be accurate.
@@ -29,7 +30,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def measure(tensor: Tensor) -> Stats:
     """The statistics of a tensor of any dtype and layout. A sparse one counts as its dense equal."""
     dtype = dtype_name(tensor.dtype)
-    if (array := small_array(tensor)) is not None and (quick := measure_array(array, dtype)) is not None:
+    if (quick := _measure_quickly(tensor, dtype)) is not None:
         return quick
     values, repeats, implicit = stored_values(tensor)
     if not values.numel():
@@ -45,27 +46,42 @@ def measure(tensor: Tensor) -> Stats:
     return stats
 
 
-def small_array(tensor: Tensor) -> Any:
+def from_moments(found: moments.Moments, numel: int, dtype: str = "float32") -> Stats | None:
+    return _from_sums(numel, found.total, found.squares, found.peak, found.zeros, dtype)
+
+
+def _small_array(tensor: Tensor) -> Any:
     return _torch.as_array(tensor) if type(tensor) is Tensor and 1 < tensor.numel() <= SMALL else None
 
 
-def measure_array(array: Any, dtype: str) -> Stats | None:
-    """None where the exact path is needed."""
+def _measure_quickly(tensor: Tensor, dtype: str) -> Stats | None:
+    if (found := moments.of(tensor)) is not None:
+        return from_moments(found, tensor.numel(), dtype)
+    if (array := _small_array(tensor)) is None:
+        return None
     peak = max(array.item(array.argmax()), -array.item(array.argmin()))  # several times as quick as max and min
-    if not 1e-14 < peak < 1e14:  # true for NaN too
+    if not 1e-14 < peak < 1e14:  # NumPy would warn
         return None
     numel = len(array)
-    total, squares = float(array.dot(_ONES[:numel])), float(array.dot(array))
-    deviations = squares - total * total / numel
-    if deviations <= 0.1 * squares:
-        return None
     zeros = numel - int(numpy.count_nonzero(array.astype(bool)))
-    return Stats(numel, total / numel, deviations / (numel - 1), math.sqrt(squares), peak, zeros, 0, dtype)
+    return _from_sums(numel, float(array.dot(_ONES[:numel])), float(array.dot(array)), peak, zeros, dtype)
+
+
+def _from_sums(numel: int, total: float, squares: float, peak: float, zeros: int, dtype: str) -> Stats | None:
+    """None where float32 can't hold the squares, at a NaN, and where a large mean would cancel the variance."""
+    if numel < 2:
+        return None
+    deviations = squares - total * total / numel
+    if zeros == numel or (1e-14 < peak < 1e14 and deviations > 0.1 * squares):
+        return Stats(numel, total / numel, deviations / (numel - 1), math.sqrt(squares), peak, zeros, 0, dtype)
+    return None
 
 
 def count_nonzero(tensor: Tensor) -> int:
     if not tensor.is_cpu:
         return int(tensor.count_nonzero())
+    if (found := moments.of(tensor)) is not None:
+        return tensor.numel() - found.zeros
     mask = tensor.bool()
     array = _torch.as_array(mask)
     return int(mask.count_nonzero() if array is None else numpy.count_nonzero(array))
@@ -74,8 +90,10 @@ def count_nonzero(tensor: Tensor) -> int:
 def quick_norm(tensor: Tensor) -> float:
     """In one pass, and right only where the squares are in the range of the dtype, or of float32."""
     values, repeats, _ = stored_values(tensor)
+    if (found := moments.of(values)) is not None:
+        return math.sqrt(found.squares * repeats)
     total = 0.0
-    for chunk in values.split(_CHUNK * 4):
+    for chunk in values.split(_CHUNK):
         chunk = chunk if chunk.dtype in _SAFE_RANGE else chunk.abs().float()
         total += chunk.dot(chunk).item()
     return math.sqrt(total * repeats)
@@ -120,6 +138,8 @@ def _measure_flat(values: Tensor, dtype: str) -> Stats:
         return _measure_exactly(values, dtype)
     if values.dtype not in _SAFE_RANGE:
         values = values.float()
+    if (quick := _measure_quickly(values, dtype)) is not None:
+        return quick
     numel = values.numel()
     low, high = values.amin().item(), values.amax().item()
     peak = max(-low, high)
@@ -177,7 +197,7 @@ def _small_weights() -> Any:
 
 def sketch(tensor: Tensor) -> list[float]:
     """Projections on fixed random directions. Each one's square estimates the squared norm."""
-    if (array := small_array(tensor)) is not None:
+    if (array := _small_array(tensor)) is not None:
         with numpy.errstate(all="ignore"):
             return (_small_weights()[:, : len(array)] @ array).tolist()
     tensor = _torch.local(tensor)

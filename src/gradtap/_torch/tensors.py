@@ -51,6 +51,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     return plain and not (tensor.is_nested or tensor.is_meta or is_functorch(tensor))
 
 
+_PLAIN = (Tensor, nn.Parameter)
 _ARRAY_TYPES: dict[torch.dtype, Any] = {
     torch.float32: numpy.float32,
     torch.float64: numpy.float64,
@@ -59,19 +60,23 @@ _ARRAY_TYPES: dict[torch.dtype, Any] = {
 _Memory = ctypes.c_char * (sys.maxsize >> 8)
 
 
+def address(tensor: Tensor) -> int:
+    """Where a contiguous CPU tensor's entries lie, just as they read, while the tensor lives; else 0."""
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return 0
+    return 0 if is_functorch(tensor) or not tensor.is_contiguous() or tensor.is_neg() else tensor.data_ptr()
+
+
 def as_array(tensor: Tensor) -> Any:
-    """A contiguous CPU tensor's entries as a flat array, valid while the tensor lives; else None.
+    """The entries at a tensor's `address` as a flat array, or None.
 
     NumPy has less overhead, and counts much faster. `Tensor.numpy` would make the storage unresizable for good.
     """
     kind = _ARRAY_TYPES.get(tensor.dtype)
-    if kind is None or type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
+    if kind is None or not (start := address(tensor)):
         return None
-    if tensor.is_nested or is_functorch(tensor) or not tensor.is_contiguous() or tensor.is_neg():
-        return None
-    address = tensor.data_ptr()
-    memory: Any = _Memory.from_address(address)
-    return numpy.frombuffer(memory, kind, tensor.numel()) if address else None
+    memory: Any = _Memory.from_address(start)
+    return numpy.frombuffer(memory, kind, tensor.numel())
 
 
 def version(tensor: Tensor) -> int:

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from gradtap import _torch
-from gradtap._capture import stats
+from gradtap._capture import moments, stats
 from gradtap._records import Stats, concatenate
 
-_SAMPLE = 256  # entries behind a histogram
 _BATCH = 1 << 22  # entries of small tensors, which on a device are measured together
 _DEVICE_CHUNK = 1 << 22
 
@@ -38,6 +37,12 @@ class Reading:
         self.dtype, self.stored, self.repeats, self.implicit = dtype, stored, repeats, implicit
         self.parts: list[Stats] = []
         self.sample: Any = ()
+
+    @staticmethod
+    def complete(measured: Stats, sample: Any) -> "Reading":
+        reading = Reading(measured.dtype, measured.numel, 1, 0)
+        reading.parts, reading.sample = [measured], sample
+        return reading
 
     def stats(self) -> Stats:
         if len(self.parts) == self.repeats == 1 and not self.implicit:
@@ -66,11 +71,11 @@ class Meter:
 
     def read(self, tensor: Tensor) -> Reading | None:
         """None for a tensor with no entries, or none that can be known."""
-        if on_host(tensor) and (array := stats.small_array(tensor)) is not None:
-            reading = Reading(stats.dtype_name(tensor.dtype), len(array), 1, 0)
-            reading.parts.append(stats.measure_array(array, reading.dtype) or stats.measure(tensor.detach()))
-            reading.sample = array[:: _stride(len(array))].copy()
-            return reading
+        if on_host(tensor) and (quick := _in_one_pass(tensor)) is not None:
+            return quick[0]
+        if on_host(tensor) and (array := _torch.as_array(tensor)) is not None:
+            measured = stats.measure(tensor.detach() if tensor.requires_grad else tensor)
+            return Reading.complete(measured, array[:: _stride(len(array))].copy()) if len(array) else None
         if tensor.is_meta or (type(tensor) is not Tensor and _torch.shard_of(tensor) is None):
             return None
         values, repeats, implicit = stats.stored_values(tensor.detach())
@@ -95,6 +100,17 @@ class Meter:
             values[:: _stride(numel)].to(_wide(values), copy=True), functools.partial(setattr, reading, "sample")
         )
         return reading
+
+    def read_changes(self, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Reading | None, Fetched, int]]:
+        """For each new tensor and old copy: `new - old`, and where the norm of `old` will be. `old` is used up."""
+        quick = [_in_one_pass(new, old) if on_host(new) else None for new, old in pairs]
+        known, places = Fetched(), itertools.count()
+        known.values = [math.nan if found is None else found[1] for found in quick]
+        others = self.norms([old for (_, old), found in zip(pairs, quick, strict=True) if found is None])
+        return [
+            (found[0], known, place) if found else (self.read(torch.sub(new, old, out=old)), others, next(places))
+            for place, ((new, old), found) in enumerate(zip(pairs, quick, strict=True))
+        ]
 
     def fetch(self, tensor: Tensor) -> Fetched:
         fetched = Fetched()
@@ -158,6 +174,17 @@ class Meter:
         self._wait(table, functools.partial(_deal_stats, readings, numel))
 
 
+def _in_one_pass(tensor: Tensor, base: Tensor | None = None) -> tuple[Reading, float] | None:
+    """A reading of `tensor - base` and the norm of `base`, if the kernel can give them."""
+    stride = _stride(numel := tensor.numel())
+    found = moments.of(tensor, base, stride)
+    if found is None or (measured := stats.from_moments(found, numel)) is None:
+        return None
+    if base is not None and not 1e-28 < found.base_squares < 1e28:
+        return None
+    return Reading.complete(measured, found.sample(-(-numel // stride))), math.sqrt(found.base_squares)
+
+
 def transfer(tensor: Tensor) -> Any:
     return tensor.cpu().double().numpy()
 
@@ -177,7 +204,7 @@ def _deal_stats(readings: list[Reading], numel: int, table: Any) -> None:
 @functools.lru_cache(maxsize=1024)
 def _stride(numel: int) -> int:
     """A prime, so that the sample does not follow one column."""
-    candidates = itertools.count(-(-numel // _SAMPLE))
+    candidates = itertools.count(-(-numel // moments.SAMPLE))
     return next(n for n in candidates if all(n % divisor for divisor in range(2, math.isqrt(n) + 1)))
 
 
@@ -190,7 +217,9 @@ def _host_norms(tensors: list[Tensor]) -> Any:
     norms = numpy.zeros(len(tensors))
     small = [i for i, t in enumerate(tensors) if t.dtype is torch.float32 and t.numel() <= 2 * stats.SMALL]
     if small:
-        norms[small] = torch.stack(_torch.norms_of([tensors[i] for i in small], 2)).numpy()
+        chosen = [tensors[i] for i in small]
+        quick = moments.norms(chosen)
+        norms[small] = torch.stack(_torch.norms_of(chosen, 2)).numpy() if quick is None else quick
     for i in set(range(len(tensors))).difference(small):
         norms[i] = stats.quick_norm(tensors[i])
     if not 1e-14 < norms.max(initial=0) < 1e14:  # float32 squares are out of range, or there is a NaN

@@ -80,14 +80,16 @@ def _shortened(column: list[Any], wide: Any) -> list[Any]:
 def _histograms(rows: list[Row]) -> list[list[int]]:
     """Estimated counts of entries by the power of ten of their magnitude, for many rows at once."""
     if len(rows) > _ROWS_AT_ONCE:
-        return [h for start in range(0, len(rows), _ROWS_AT_ONCE) for h in _histograms(rows[start:][:_ROWS_AT_ONCE])]
+        starts = range(0, len(rows), _ROWS_AT_ONCE)
+        return [counts for start in starts for counts in _histograms(rows[start : start + _ROWS_AT_ONCE])]
     parts = [(index, row.factor, r) for index, row in enumerate(rows) for r in row.readings if len(r.sample)]
     if not parts:
         return [[] for _ in rows]
     lengths = numpy.array([len(reading.sample) for _, _, reading in parts])
     with numpy.errstate(all="ignore"):
-        powers = numpy.log10(numpy.abs(numpy.concatenate([r.sample for _, _, r in parts])))
-        powers += numpy.log10([factor for _, factor, _ in parts]).astype(powers.dtype).repeat(lengths)
+        # `log` is several times as quick as `log10`. The nudge keeps a power of ten in its own bin.
+        powers = numpy.log(numpy.abs(numpy.concatenate([r.sample for _, _, r in parts]))) * math.log10(math.e)
+        powers += (numpy.log10([factor for _, factor, _ in parts]) + 1e-5).astype(powers.dtype).repeat(lengths)
     known = numpy.isfinite(numpy.floor(powers, out=powers))
     powers[~known] = 0
     low = int(powers.min())

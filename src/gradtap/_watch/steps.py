@@ -161,13 +161,10 @@ class Steps(Follower, StepListener):
         assert self._updating is not None
         (sample, weights), self._updating = self._updating, None
         with _torch.unseen():
-            norms = self.meter.norms([old for _, _, old in weights])
-            for place, (name, parameter, old) in enumerate(weights):
-                reading = self.meter.read(torch.sub(_torch.local(parameter), old, out=old))
-                if reading is not None and (shard := _torch.shard_of(parameter)) is not None:
-                    sample.rows.append(
-                        Row(name, "update", name.rpartition(".")[2], [reading], 1, shard, (norms, place))
-                    )
+            changes = self.meter.read_changes([(_torch.local(parameter), old) for _, parameter, old in weights])
+        for (name, parameter, _), (reading, norms, place) in zip(weights, changes, strict=True):
+            if reading is not None and (shard := _torch.shard_of(parameter)) is not None:
+                sample.rows.append(Row(name, "update", name.rpartition(".")[2], [reading], 1, shard, (norms, place)))
         self._finish(sample)
 
     def notice_skipped_steps(self) -> None:

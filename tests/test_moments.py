@@ -1,0 +1,56 @@
+import math
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gradtap._capture import moments
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the kernel needs a C compiler")
+
+
+@given(st.integers(1, 1100), st.integers(0, 3), st.integers(1, 13), st.booleans())
+def test_any_length_and_alignment_matches_float64(numel, offset, stride, subtracts):
+    tensor, base = torch.randn(2, numel + offset).round(decimals=1)[:, offset:]  # with zeros of both signs
+    found = moments.of(tensor, base if subtracts else None, stride)
+    exact = (tensor - base if subtracts else tensor).double()
+    assert found.total == pytest.approx(exact.sum().item(), abs=1e-4)
+    assert found.squares == pytest.approx(exact.square().sum().item(), rel=1e-6)
+    assert found.base_squares == pytest.approx(base.double().square().sum().item() * subtracts, rel=1e-6)
+    assert (found.peak, found.zeros) == (exact.abs().max().item(), (exact == 0).sum().item())
+    sample = exact[::stride][: moments.SAMPLE].tolist()
+    assert found.sample(len(sample)).tolist() == sample
+
+
+@pytest.mark.parametrize("special", [math.nan, -math.nan, -math.inf, -1e-45])
+def test_one_entry_is_seen_wherever_it_is(special):
+    for place, tensor in enumerate(torch.zeros(531, 531)):
+        tensor[place] = special
+        found = moments.of(tensor)
+        assert (repr(found.peak), found.zeros) == (repr(abs(tensor[place].item())), 530)
+
+
+def test_rounding_does_not_grow_with_the_length():
+    tensor = torch.full((20_000_000,), 0.1)
+    assert moments.of(tensor).squares == pytest.approx(len(tensor) * tensor[0].item() ** 2, rel=2e-6)
+
+
+def test_many_norms_at_once():
+    tensors = [torch.randn(numel) for numel in (1, 9, 4096)]
+    assert moments.norms(tensors) == pytest.approx([tensor.double().norm().item() for tensor in tensors], rel=1e-6)
+    assert moments.norms([*tensors, torch.randn(8)[::2]]) is None
+
+
+@pytest.mark.parametrize(
+    "change", [torch.t, torch.Tensor.half, torch.Tensor.to_sparse, torch._neg_view, lambda x: x.to("meta")]
+)
+def test_memory_that_does_not_read_as_its_entries_is_refused(change):
+    plain = torch.randn(4, 4)
+    assert moments.of(change(plain)) is None
+    assert moments.of(plain, change(plain)) is None
+
+
+def test_a_base_of_another_shape_is_refused():
+    assert moments.of(torch.randn(8), torch.randn(4)) is None
