@@ -24,6 +24,7 @@ import gradtap
 from gradtap._capture import moments
 
 EVERY = 50  # watch's default
+CHEAP = ("plain, again", "watch, guard alone", "hook on one module")  # near the noise, so timed more often
 
 
 def conv():
@@ -178,8 +179,9 @@ def measure(workload, tools, rounds):
     for tool in (workload.plain, *tools.values()):
         workload.seconds(tool)
     plain = [workload.seconds(workload.plain)]
+    turns = [name for name in tools for _ in range(4 if name in CHEAP else 1)]
     for _ in range(rounds):
-        for name in random.sample(list(tools), len(tools)):
+        for name in random.sample(turns, len(turns)):
             seconds = workload.seconds(tools[name])
             plain.append(workload.seconds(workload.plain))
             ratios[name].append(2 * seconds / (plain[-2] + plain[-1]))

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import warnings
@@ -36,6 +37,7 @@ def global_state():
         "optimizer pre-hooks": len(optimizer_hooks._global_optimizer_pre_hooks),
         "optimizer hooks": len(optimizer_hooks._global_optimizer_post_hooks),
         "function modes": torch._C._len_torch_function_stack(),
+        "collector": gc.isenabled(),
         "grad mode": torch.is_grad_enabled(),
     }
 

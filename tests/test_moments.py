@@ -40,7 +40,6 @@ def test_rounding_does_not_grow_with_the_length():
 def test_many_norms_at_once():
     tensors = [torch.randn(numel) for numel in (1, 9, 4096)]
     assert moments.norms(tensors) == pytest.approx([tensor.double().norm().item() for tensor in tensors], rel=1e-6)
-    assert moments.norms([*tensors, torch.randn(8)[::2]]) is None
 
 
 @pytest.mark.parametrize(
@@ -50,6 +49,7 @@ def test_memory_that_does_not_read_as_its_entries_is_refused(change):
     plain = torch.randn(4, 4)
     assert moments.of(change(plain)) is None
     assert moments.of(plain, change(plain)) is None
+    assert moments.norms([plain, change(plain)]) is None
 
 
 def test_a_base_of_another_shape_is_refused():

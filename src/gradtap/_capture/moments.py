@@ -54,8 +54,8 @@ def of(tensor: Tensor, base: Tensor | None = None, stride: int = 0) -> Moments |
 
 
 def norms(tensors: list[Tensor]) -> Any:
-    """Of float32 tensors, in one call. None unless all are contiguous on the CPU."""
-    if kernel is None or not all(starts := [_torch.address(tensor) for tensor in tensors]):
+    """In one call. None unless all are contiguous float32 on the CPU."""
+    if kernel is None or not all(starts := [t.dtype is torch.float32 and _torch.address(t) for t in tensors]):
         return None
     spans = numpy.array([starts, [tensor.numel() for tensor in tensors]], numpy.int64).T.copy()
     found = numpy.empty(len(tensors))

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from gradtap import _torch
 from gradtap._capture.backward import Backward
 from gradtap._capture.graph import Scope
 from gradtap._capture.request import Request
@@ -28,7 +29,7 @@ class Passes:
         if request.batched:
             state.note("A backward with is_grads_batched=True (as in a vectorised Jacobian) was not traced.")
             return function(*args, **kwargs)
-        with state.own_work():
+        with _torch.no_collections, state.own_work():
             wiring = Wiring(state, scope, request)
             nested = self._continues_pass(scope, request, wiring)
             record = PassRecord(state.locate(scope), request.function, request.targets is not None)

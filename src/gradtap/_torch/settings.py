@@ -1,6 +1,7 @@
 """The global settings that gradtap needs while it is open, most of them of `torch.compile`."""
 
 import contextlib
+import gc
 import sys
 import threading
 import warnings
@@ -61,6 +62,16 @@ def room_for_hooks() -> Iterator[None]:
     if sys.getrecursionlimit() == raised:
         with contextlib.suppress(RecursionError):  # it is closed from deeper than the old limit
             sys.setrecursionlimit(before)
+
+
+@Shared
+def no_collections() -> Iterator[None]:
+    """Around a burst of objects that all stay alive, which would set off full collections that find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    yield
+    if was_on:
+        gc.enable()
 
 
 @Shared

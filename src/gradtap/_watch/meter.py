@@ -214,14 +214,13 @@ def _dense_values(tensor: Tensor) -> Tensor:
 
 
 def _host_norms(tensors: list[Tensor]) -> Any:
-    norms = numpy.zeros(len(tensors))
-    small = [i for i, t in enumerate(tensors) if t.dtype is torch.float32 and t.numel() <= 2 * stats.SMALL]
-    if small:
-        chosen = [tensors[i] for i in small]
-        quick = moments.norms(chosen)
-        norms[small] = torch.stack(_torch.norms_of(chosen, 2)).numpy() if quick is None else quick
-    for i in set(range(len(tensors))).difference(small):
-        norms[i] = stats.quick_norm(tensors[i])
+    if (norms := moments.norms(tensors)) is None:
+        norms = numpy.zeros(len(tensors))
+        small = [i for i, t in enumerate(tensors) if t.dtype is torch.float32 and t.numel() <= 2 * stats.SMALL]
+        if small:
+            norms[small] = torch.stack(_torch.norms_of([tensors[i] for i in small], 2)).numpy()
+        for i in set(range(len(tensors))).difference(small):
+            norms[i] = stats.quick_norm(tensors[i])
     if not 1e-14 < norms.max(initial=0) < 1e14:  # float32 squares are out of range, or there is a NaN
         norms = numpy.array([stats.measure(tensor).norm for tensor in tensors])
     return norms

@@ -265,7 +265,8 @@ class Steps(Follower, StepListener):
             self.meter.collect()
         late, self._late = self._late, []
         for sample in late:
-            line = sample.line()
+            with _torch.no_collections:
+                line = sample.line()
             if sample.track is not None:
                 sample.track.usual = line
             self.safely(self.writer.write, line)

@@ -79,18 +79,18 @@ class Gradients:
 
     @staticmethod
     def of(parameters: dict[str, Tensor], meter: Meter, *, sampled: bool) -> "Gradients":
-        found = [(name, p, grad) for name, p in parameters.items() if (grad := p.grad) is not None]
-        grads = [grad for _, _, grad in found]
+        found = {name: grad for name, p in parameters.items() if (grad := p.grad) is not None}
+        own, grads = [parameters[name] for name in found], list(found.values())
         return Gradients(
-            [name for name, _, _ in found],
-            [id(p) for _, p, _ in found],
+            list(found),
+            list(map(id, own)),
             [(grad if type(grad) is Tensor else _torch.local(grad)).numel() for grad in grads],
             ["" if type(grad) is Tensor else _torch.shard_of(grad) for grad in grads],
             None if sampled else meter.norms(grads),
             [meter.read(grad) for grad in grads] if sampled else None,
-            [(p, _torch.version(grad)) for _, p, grad in found[:1] + found[-1:]],
-            own := [p for _, p, _ in found],
-            _versions(own),
+            [(own[place], _torch.version(grads[place])) for place in ((0, -1) if own else ())],
+            own,
+            _versions(grads),
         )
 
     def sizes(self) -> list[float]:
@@ -103,11 +103,11 @@ class Gradients:
         return bool(self.marks) and all(p.grad is None or _zeroed(p.grad, was) for p, was in self.marks)
 
     def were_changed(self) -> bool:
-        return _versions(self.parameters) != self.versions
+        return _versions([grad for p in self.parameters if (grad := p.grad) is not None]) != self.versions
 
 
-def _versions(parameters: list[Tensor]) -> int:
-    return sum([id(grad) + _torch.write_count(grad) for p in parameters if (grad := p.grad) is not None])
+def _versions(grads: list[Tensor]) -> int:
+    return sum(map(id, grads)) + sum(map(_torch.write_count, grads))
 
 
 def _zeroed(grad: Tensor, version: int) -> bool:
