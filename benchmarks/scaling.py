@@ -92,7 +92,7 @@ def calls():
         small, large, cells = build(size), build(10 * size), []
         for job in (traced, watched, hooked):
             job(small)
-            ratio = statistics.median(seconds(job, large) / seconds(job, small) / 10 for _ in range(5))
+            ratio = statistics.median(seconds(job, large) / seconds(job, small) / 10 for _ in range(11))
             cells.append(f"{ratio:.2f} ({peak(job, large)[0] / peak(job, small)[0] / 10:.2f})")
         print(f"| {label}, {size} to {10 * size:,} |", " | ".join(cells), "|")
 
