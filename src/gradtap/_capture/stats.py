@@ -67,12 +67,15 @@ def _measure_quickly(tensor: Tensor, dtype: str) -> Stats | None:
     return _from_sums(numel, float(array.dot(_ONES[:numel])), float(array.dot(array)), peak, zeros, dtype)
 
 
-def _from_sums(numel: int, total: float, squares: float, peak: float, zeros: int, dtype: str) -> Stats | None:
-    """None where float32 can't hold the squares, at a NaN, and where a large mean would cancel the variance."""
+def _from_sums(
+    numel: int, total: float, squares: float, peak: float, zeros: int, dtype: str, summed: torch.dtype = torch.float32
+) -> Stats | None:
+    """None where `summed` can't hold the squares, at a NaN, and where a large mean would cancel the variance."""
     if numel < 2:
         return None
     deviations = squares - total * total / numel
-    if zeros == numel or (1e-14 < peak < 1e14 and deviations > 0.1 * squares):
+    floor, ceiling = _SAFE_RANGE[summed]
+    if zeros == numel or (floor < peak < ceiling and deviations > 0.1 * squares):
         return Stats(numel, total / numel, deviations / (numel - 1), math.sqrt(squares), peak, zeros, 0, dtype)
     return None
 
@@ -149,10 +152,9 @@ def _measure_flat(values: Tensor, dtype: str) -> Stats:
     floor, ceiling = _SAFE_RANGE[values.dtype]
     if floor < peak < ceiling:  # false for NaN too
         total, squares = values.sum().item(), values.dot(values).item()
-        deviations = squares - total * total / numel
-        if deviations > 0.1 * squares:  # else the mean is so large that the subtraction loses the variance
-            zeros = 0 if low > 0 or high < 0 else numel - count_nonzero(values)
-            return Stats(numel, total / numel, deviations / (numel - 1), math.sqrt(squares), peak, zeros, 0, dtype)
+        zeros = 0 if low > 0 or high < 0 else numel - count_nonzero(values)
+        if (found := _from_sums(numel, total, squares, peak, zeros, dtype, values.dtype)) is not None:
+            return found
     return _measure_exactly(values, dtype)
 
 

@@ -51,7 +51,6 @@ def is_ordinary(tensor: Tensor) -> bool:
     return plain and not (tensor.is_nested or tensor.is_meta or is_functorch(tensor))
 
 
-_PLAIN = (Tensor, nn.Parameter)
 _ARRAY_TYPES: dict[torch.dtype, Any] = {
     torch.float32: numpy.float32,
     torch.float64: numpy.float64,
@@ -62,9 +61,8 @@ _Memory = ctypes.c_char * (sys.maxsize >> 8)
 
 def address(tensor: Tensor) -> int:
     """Where a contiguous CPU tensor's entries lie, just as they read, while the tensor lives; else 0."""
-    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
-        return 0
-    return 0 if is_functorch(tensor) or not tensor.is_contiguous() or tensor.is_neg() else tensor.data_ptr()
+    readable = is_ordinary(tensor) and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+    return tensor.data_ptr() if readable else 0
 
 
 def as_array(tensor: Tensor) -> Any:

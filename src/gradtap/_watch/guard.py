@@ -17,6 +17,15 @@ from gradtap._watch.snapshot import Snapshot
 from gradtap._watch.window import Rows
 
 
+class Copies(dict[int, Tensor]):
+    """Detached copies by the original's id, so that a tensor met twice is still one tensor."""
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self:
+            self[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return self[id(tensor)]
+
+
 @dataclasses.dataclass(eq=False)
 class Forward:
     name: str
@@ -32,14 +41,8 @@ class Forward:
 
     @staticmethod
     def of(name: str, module: nn.Module, args: Any, kwargs: dict[str, Any], number: int) -> "Forward":
-        copies: dict[int, Tensor] = {}
-
-        def copy(tensor: Tensor) -> Tensor:  # the model, or a loader that reuses its buffers, may overwrite it
-            if id(tensor) not in copies:
-                copies[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-            return copies[id(tensor)]
-
-        call = entries.replace((args, dict(kwargs)), copy)
+        copies = Copies()  # the model, or a loader that reuses its buffers, may overwrite the arguments
+        call = entries.replace((args, dict(kwargs)), copies.of)
         conditions = Conditions(module, copies.values(), copy_large=False)
         state = Snapshot(conditions.members, call, deep=False)
         return Forward(name, module, call, conditions, state, source.locate(), number)

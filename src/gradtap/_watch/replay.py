@@ -15,7 +15,7 @@ from gradtap._calls import entries, names
 from gradtap._calls.conditions import using
 from gradtap._capture import stats
 from gradtap._trace import Trace, trace
-from gradtap._watch.guard import Forward
+from gradtap._watch.guard import Copies, Forward
 from gradtap._watch.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -91,18 +91,12 @@ def _protected(forward: Forward) -> Iterator[None]:
     grads = [parameter.grad for parameter in parameters]
     now = Snapshot(module.modules(), forward.call, deep=True)
     copies = {id(p): nn.Parameter(p.detach().clone(), p.requires_grad) for p in parameters if type(p) is nn.Parameter}
-    others: dict[int, Tensor] = {}
-
-    def copy(tensor: Tensor) -> Tensor:
-        if id(tensor) not in others:
-            others[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        return others[id(tensor)]
-
+    others = Copies()
     try:
         for parameter in parameters:  # the forward may reach one by a reference of its own
             parameter.grad = None
-        now.restore(copy)
-        forward.state.restore(copy)
+        now.restore(others.of)
+        forward.state.restore(others.of)
         with using(module, copies):
             yield
     finally:
