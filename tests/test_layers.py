@@ -13,6 +13,7 @@ LAYERS = [
     "_trainers _tap rules",
     "_watch _attribution _compare _load",
     "_trace _run",
+    "_addresses",
     "_traced",
     "_diagnose _rewrite _output",
     "_capture _analysis",

@@ -202,6 +202,37 @@ class Replacement(Struct, omit_defaults=True):
     step: int = 0  # how many steps of the pass came before it
 
 
+class TermRecord(Struct, omit_defaults=True):
+    """A summand of the loss."""
+
+    name: str
+    plain_name: str  # by its tap, or its op and line: it quotes no source
+    site: Site | None
+    value: float | None = None  # with its weight
+
+
+class Products(Struct, omit_defaults=True):
+    """How the parts of one parameter's gradient lie to each other. Each list has an entry for each part."""
+
+    squares: list[float]  # with itself
+    with_whole: list[float]  # with the sum of all parts
+    pairs: list[list[float]] = []  # of terms: with each other part
+
+
+class SplitRecord(Struct, omit_defaults=True):
+    """One pass's gradient of the parameters, divided into parts that sum to it."""
+
+    by: Literal["samples", "terms"]
+    terms: list[TermRecord] = []
+    samples: int = 0
+    has_rest: bool = False  # after the samples comes a part that belongs to none of them
+    products: dict[str, Products] = {}  # by parameter, in the model's order
+    aliases: dict[str, str] = {}  # the other names of a tied weight, each with its name in `products`
+    noise_scale: float | None = None
+    note: str = ""  # on how it was computed, where that was the slow way
+    refusal: str = ""  # why there are no parts, and what to try
+
+
 class PassRecord(Struct, omit_defaults=True):
     site: Site | None
     function: Literal["backward", "grad"]
@@ -217,6 +248,7 @@ class PassRecord(Struct, omit_defaults=True):
     opposed: dict[int, Opposed] = {}  # by value
     seeded: list[int] = []  # values that backward was called on
     in_parts: list[int] = []  # values that several nested backward calls reached: `totals` has only the last part
+    split: SplitRecord | None = None
 
 
 class FindingRecord(Struct, omit_defaults=True):

@@ -1,8 +1,6 @@
 """`trace` and its result."""
 
 import os
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,6 +8,7 @@ import msgspec
 from torch import nn
 
 from gradtap import _torch
+from gradtap._addresses import Addresses
 from gradtap._analysis import gradients
 from gradtap._calls.call import Call
 from gradtap._calls.names import Model, Names
@@ -23,13 +22,13 @@ from gradtap._capture.share_log import ShareLog
 from gradtap._diagnose.diagnosis import Diagnosis, of_trace
 from gradtap._diagnose.evidence import FirstSteps, Verifying
 from gradtap._diagnose.loop.training import Training
-from gradtap._errors import GradtapError, Unhealthy, listed, near, warn
+from gradtap._errors import GradtapError, Unhealthy, warn
 from gradtap._findings import Finding
 from gradtap._measure.sketches import sketch
 from gradtap._output.display import Displayed
 from gradtap._records import FindingRecord, TraceRecord
 from gradtap._store import traces
-from gradtap._traced import Tap, Taps, TracedCall
+from gradtap._traced import Tap, TracedCall
 from gradtap._words import count
 
 if TYPE_CHECKING:
@@ -97,11 +96,6 @@ class _Open(NamedTuple):
             self.recorder.context.note(f"Not checked: {what}, since {why}.")
 
 
-class _CallIndex(NamedTuple):
-    calls_and_taps: list[TracedCall]
-    calls_by_name: dict[str, list[TracedCall]]
-
-
 class Trace(Session, Displayed):
     """The calls, taps and backward passes that `trace` saw. It can be read while it is still open.
 
@@ -127,8 +121,9 @@ class Trace(Session, Displayed):
         self._kept = kept
         self._open: _Open | None = open
         self._backward = backward
-        self._indexed = _CallIndex([], {})
+        self._addresses = Addresses(record, kept, backward)
         if open is not None:
+            self._addresses.recorder = open.recorder
             _RECORDING.add(self)
 
     def _note_failure(self, error: BaseException) -> None:
@@ -140,6 +135,7 @@ class Trace(Session, Displayed):
         if open is None:
             return
         _RECORDING.discard(self)
+        self._addresses.recorder = None
         open.recorder.close()
         try:
             if open.ends_diagnosis:
@@ -155,20 +151,6 @@ class Trace(Session, Displayed):
             for warning in warnings:
                 warn(warning)
 
-    def _index(self) -> _CallIndex:
-        record = self._record
-        if len(self._indexed.calls_and_taps) != len(record.calls):  # an open trace grows
-            calls = [
-                TracedCall(record, self._kept, self._backward, index, address)
-                for index, address in enumerate(record.addresses())
-            ]
-            by_name = defaultdict(list)
-            for call in calls:
-                if not call._is_tap:
-                    by_name[call.name].append(call)
-            self._indexed = _CallIndex(calls, dict(by_name))
-        return self._indexed
-
     def _pass_numbers(self) -> list[int]:
         if self._backward is None:
             return list(range(len(self._record.passes)))
@@ -181,7 +163,7 @@ class Trace(Session, Displayed):
         >>> [call.address for call in t.calls]
         ['', 'fc', 'relu#0', 'relu#1']
         """
-        return [call for call in self._index().calls_and_taps if call._record.selected and not call._is_tap]
+        return list(self._addresses.selected())
 
     @property
     def taps(self) -> dict[str, Tap]:
@@ -189,7 +171,7 @@ class Trace(Session, Displayed):
 
         >>> t.taps["h"].grad
         """
-        return Taps({call.address: Tap(call) for call in self._index().calls_and_taps if call._is_tap})
+        return self._addresses.taps()
 
     @property
     def passes(self) -> list["Trace"]:
@@ -205,11 +187,7 @@ class Trace(Session, Displayed):
 
     def __contains__(self, address: str | nn.Module) -> bool:
         """Whether `t[address]` gives a call."""
-        try:
-            self[address]
-        except GradtapError:
-            return False
-        return True
+        return self._addresses.has_call(address)
 
     def __getitem__(self, address: str | nn.Module) -> Call:
         """Return the `Call` at `address`, or raise a `GradtapError` that says why there is none.
@@ -219,78 +197,10 @@ class Trace(Session, Displayed):
         t["cell#2"]  # the third call of a module that ran several times
         t[model.fc]
         """
-        if isinstance(address, nn.Module):
-            address = self._name_of(address)
-        if not isinstance(address, str):
-            raise GradtapError(
-                f"An address is a module or a string such as 'layer1.0', not {type(address).__name__}. See t.calls."
-            )
-        address = self._completed(address)
-        by_name = self._index().calls_by_name
-        name, _, number = address.rpartition("#")
-        if address in by_name:
-            call = self._only_call(address, by_name[address])
-        elif "#" in address and name in by_name and number.isdecimal() and len(number) < 10:
-            if int(number) >= len(by_name[name]):
-                addresses = listed([call.address for call in by_name[name]])
-                raise GradtapError(f"There is no call {address!r}. The calls of that name are {addresses}.")
-            call = by_name[name][int(number)]
-        else:
-            raise GradtapError(self._why_missing(address))
-        if not call._record.selected:
-            raise GradtapError(f"{address!r} ran, but the trace's `where` did not select it.")
-        return call
+        return self._addresses.call_at(address)
 
     def _ipython_key_completions_(self) -> list[str]:
         return [call.address for call in self.calls]
-
-    def _name_of(self, module: nn.Module) -> str:
-        if self._kept is None:
-            raise GradtapError("A saved trace holds no modules. Pass the module's name, as in t['layer1.0'].")
-        module = _torch.unwrapped_module(module)
-        for call in self._index().calls_and_taps:
-            if call.module is module:
-                return call.name
-        raise GradtapError(f"This {type(module).__name__} did not run as a module of the traced model. See t.calls.")
-
-    def _completed(self, address: str) -> str:
-        """The whole address, given the end of its name. A table's `…` stands for the parts that it left out."""
-        end, by_name = re.sub(r"#\d+$", "", address), self._index().calls_by_name
-        if not end or address in by_name or end in by_name:
-            return address
-        known = [*by_name, *self._idle()]
-        if end in known or end in {tap.name for tap in self.taps.values()}:
-            return address
-        pieces = [re.escape(piece) for piece in end.lstrip(".…").split("…")]
-        pattern = re.compile(r"(^|[./])" + r"\.(.*\.)?".join(pieces) + "$")
-        names = [name for name in dict.fromkeys(known) if pattern.search(name)]
-        if len(names) > 1:
-            raise GradtapError(f"{len(names)} names end in {end!r}. Pick one of {listed(names)}.")
-        return names[0] + address.removeprefix(end) if names else address
-
-    def _idle(self) -> dict[str, str]:
-        return self._record.idle if self._open is None else omissions.idle(self._open.recorder)
-
-    def _only_call(self, name: str, calls: list[TracedCall]) -> TracedCall:
-        if self._backward is not None and len(calls) > 1:  # one pass may have reached only one of them
-            calls = [call for call in calls if call._pass() is not None] or calls
-        if len(calls) > 1:
-            addresses = listed([call.address for call in calls])
-            raise GradtapError(f"{name!r} ran {len(calls)} times. Pick one of {addresses}.")
-        return calls[0]
-
-    def _why_missing(self, address: str) -> str:
-        idle = self._idle()
-        name = address.partition("#")[0]
-        if name in idle:
-            return f"{name!r} never ran as a module: {idle[name]}"
-        if address in self.taps:
-            return f"{address!r} is a tap, not a call. Read it as t.taps[{address!r}].grad."
-        hint = near(address, (call.address for call in self.calls))
-        sentences = [f"There is no call {address!r}.", hint]
-        if not self.calls:
-            sentences += self._record.notes
-        return " ".join(sentences)
 
     def explain(self, what: "Call | Tap | nn.Module | str | None" = None) -> str:
         """Tell, op by op, how the gradient went back through a call, or from the loss to a tap.
@@ -315,12 +225,12 @@ class Trace(Session, Displayed):
 
         record = self._record
         is_outside = what == "loss" and not any(call.name == "loss" for call in record.calls)
-        if is_outside or what is None or (what == "" and record.passes and not self._has_root()):
+        if is_outside or what is None or (what == "" and record.passes and not self._addresses.has_root()):
             write_explanation(lines, record, "loss" if is_outside else None, self._pass_numbers())
             if not record.passes:
                 lines.wrap("No backward pass has run in this trace.")
             return
-        call = self._call_to_explain(what)
+        call = self._addresses.call_or_tap(what)
         numbers = self._pass_numbers()
         if call._backward is not None:  # the call came from one of `t.passes`
             numbers = [call._backward]
@@ -336,22 +246,6 @@ class Trace(Session, Displayed):
             lines.wrap(f"No gradient reached {call.address!r}: no backward pass ran while the trace was open.")
         elif not passes:
             lines.wrap(f"No gradient reached {call.address!r}: {_why_unreached(call)}.")
-
-    def _has_root(self) -> bool:
-        """Whether a module is named "". None is in a trace of a dict of models, or of no model."""
-        return "" in self._index().calls_by_name or "" in self._record.idle
-
-    def _call_to_explain(self, what: "Call | Tap | nn.Module | str") -> TracedCall:
-        if isinstance(what, str):
-            taps = self.taps
-            names_a_tap = what in taps or what.partition("#")[0] in {tap.name for tap in taps.values()}
-            what = taps[what] if names_a_tap and what not in self else self[what]
-        elif isinstance(what, nn.Module):
-            what = self[what]
-        call = what._call if isinstance(what, Tap) else what
-        if not isinstance(call, TracedCall) or call._trace is not self._record:
-            raise GradtapError(f"explain takes a call or a tap of this trace, or the name of one, not {what!r}.")
-        return call
 
     @property
     def findings(self) -> list[Finding]:
