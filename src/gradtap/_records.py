@@ -264,6 +264,11 @@ class FindingRecord(Struct, omit_defaults=True):
     step: int | None = None
     saved: list[str] = []  # files in a run's folder
     in_module: bool = False  # "loss" is then a module's name, and does not stand for the code outside the model
+    # Where its evidence lies, as far as that is known.
+    op: int | None = None  # at `site`, in the trace that found it
+    optimizer: int | None = None
+    rank: int | None = None
+    quantity: str = ""  # in which the ranks differ
 
 
 class TraceRecord(Struct, omit_defaults=True):

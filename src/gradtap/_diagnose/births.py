@@ -45,6 +45,7 @@ class Birth:
     deliberate: bool = False  # a mask's infinity
     mask: "Birth | None" = None  # the deliberate infinity that this op turned into trouble
     hidden_by: MaskingOp | None = None  # an op that took it and gave only finite values
+    op: int | None = None  # None if that op has no graph
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -148,7 +149,8 @@ class Births(Observer):
     def _new(self, scope: Scope, event: OpEvent, tensor: Tensor, *, deliberate: bool = False) -> Birth:
         counts = (int(tensor.isnan().sum()), int(tensor.isinf().sum()), tensor.numel(), dtype_name(tensor.dtype))
         site, call = self._context.locate(scope), scope.current_call
-        return Birth(event.spelled.name, event.kind, site, call, *counts, dict(event.facts), deliberate=deliberate)
+        name, facts = event.spelled.name, dict(event.facts)
+        return Birth(name, event.kind, site, call, *counts, facts, deliberate=deliberate, op=event.op)
 
     def _from_outside(self, scope: Scope, event: OpEvent, tensor: Tensor) -> Birth:
         birth = self._new(scope, event, tensor)

@@ -162,9 +162,11 @@ class _Pass:
             pending += fresh
         return sorted(ends)
 
-    def _finding(self, call: int | None, site: Site | None, cause: str, mend: str) -> FindingRecord:
+    def _finding(
+        self, call: int | None, site: Site | None, cause: str, mend: str, op: int | None = None
+    ) -> FindingRecord:
         where = "loss" if call is None else self._index.addresses[call]
-        return FindingRecord("nonfinite", "error", where, site, cause, mend=mend)
+        return FindingRecord("nonfinite", "error", where, site, cause, mend=mend, op=op)
 
     def _from_step(self, step: OpBackward) -> FindingRecord:
         op = self._record.ops[step.op]
@@ -174,7 +176,7 @@ class _Pass:
         sent = next(flow.stats for flow in step.sent if flow.stats.nonfinite)
         what = "NaN" if math.isnan(sent.absmax) else "inf"
         cause = f"The backward of {op.name} gave {what} in {share(sent.nonfinite, sent.numel)}, from a finite gradient."
-        finding = self._finding(op.call, op.site, cause, "")
+        finding = self._finding(op.call, op.site, cause, "", step.op)
         inner = self._births.in_backward.get(step.op)
         received = self._received(step)
         if birth is not None:
@@ -187,7 +189,7 @@ class _Pass:
             self._blame_branch(finding, self._masks.hiding.get(step.op))
         elif inner is not None and inner.facts.get("singular"):
             finding = self._from_forward(inner)
-            finding.cause = f"In the backward of {op.name}, {finding.cause}"
+            finding.cause, finding.op = f"In the backward of {op.name}, {finding.cause}", step.op
             if op.site:
                 finding.related.append(("applied at", op.site))
         elif self._backward.loss_scale > 1:
@@ -238,7 +240,7 @@ class _Pass:
         bad = f"{_kinds_of(birth.nans, birth.infs)} in {share(birth.nans + birth.infs, birth.numel)}"
         if birth.outside is not None:
             return self._from_outside(birth, bad)
-        finding = self._finding(birth.call, birth.site, f"In the forward, {birth.name} gave {bad}.", "")
+        finding = self._finding(birth.call, birth.site, f"In the forward, {birth.name} gave {bad}.", "", birth.op)
         _add_reason(finding, _reason_in_forward(birth))
         if birth.mask is not None and birth.mask.site is not None:
             role = "the mask comes in at" if birth.mask.outside else "the mask is set at"
@@ -264,10 +266,10 @@ class _Pass:
                 mend = (
                     "An earlier step spoiled it, or it was never initialised. gradtap.watch finds the first bad step."
                 )
-                return FindingRecord("nonfinite", "error", name, birth.site, cause, mend=mend)
+                return FindingRecord("nonfinite", "error", name, birth.site, cause, mend=mend, op=birth.op)
         cause = f"It came in with the data: a tensor made outside the trace had {bad} when {birth.name} first used it."
         finding = self._finding(
-            birth.call, birth.site, cause, "Clean the batch first, as with torch.nan_to_num, or drop it."
+            birth.call, birth.site, cause, "Clean the batch first, as with torch.nan_to_num, or drop it.", birth.op
         )
         if birth.hidden_by and birth.hidden_by.site:
             finding.cause += " Masking the result is too late: a zero gradient times NaN is NaN."

@@ -33,7 +33,7 @@ class _Ratio(NamedTuple):
     """A rank's size over the median of the others'."""
 
     factor: float
-    step: int
+    key: Key
     others: list[int]
 
 
@@ -47,8 +47,16 @@ def _peers(view: View, key: Key) -> list[dict[int, RankLog]]:
     return [logs for logs in stages.values() if len(logs) > 1]
 
 
+def _of_rank(rank: int, quantity: str, key: Key, cause: str, mend: str) -> FindingRecord:
+    found = FindingRecord("rank", "warning", f"rank {rank}", None, cause, mend=mend, rank=rank, quantity=quantity)
+    found.step, found.optimizer = key
+    return found
+
+
 def missing_ranks(view: View) -> Iterator[FindingRecord]:
     store = view.store
+    if not any(log.steps for log in store.ranks.values()):  # the job is still starting
+        return
     world = max((header.world_size for header in store.headers), default=1)
     if missing := [str(rank) for rank in range(min(world, 1 << 16)) if rank not in store.ranks]:
         cause = f"There is no record from rank {listed(missing, 8, quote=False)}, so merged rows cover only the others."
@@ -70,7 +78,7 @@ def outlying_ranks(view: View) -> Iterator[FindingRecord]:
         else:
             cause += "the others."
             mend = f"Check that rank's data and device. run.rows(rank={rank}) has its own numbers."
-        yield FindingRecord("rank", "warning", f"rank {rank}", None, cause, mend=mend, step=ratio.step)
+        yield _of_rank(rank, kind, ratio.key, cause, mend)
 
 
 def _first_outlying(ratios: list[_Ratio]) -> _Ratio | None:
@@ -100,7 +108,7 @@ def _ratios_to_other_ranks(view: View) -> dict[tuple[str, int], list[_Ratio]]:
                 median_of_others = ordered[middle + 1 if size <= ordered[middle] else middle]
                 if median_of_others:
                     others = [other for other in few if other != rank]
-                    ratios[kind, rank].append(_Ratio(size / median_of_others, key[0], others))
+                    ratios[kind, rank].append(_Ratio(size / median_of_others, key, others))
     return ratios
 
 
@@ -128,7 +136,7 @@ def unreduced(view: View) -> Iterator[FindingRecord]:
                     "the first rank's."
                 )
                 mend = "If DDP should reduce it, call the wrapper and not its .module. Else read run.rows(rank=...)."
-                found = FindingRecord("rank", "warning", f"rank {rank}", None, cause, mend=mend, step=key[0])
+                found = _of_rank(rank, "norm", key, cause, mend)
                 if view.sampled and view.sampled[-1][0] > key[0] and _weights_agree(view, view.sampled[-1]):
                     found.severity, found.mend = "note", "The ranks' weights agree, so the loop reduces it afterwards."
                 yield found
@@ -150,7 +158,7 @@ def drifting(view: View, earlier: Earlier) -> Iterator[FindingRecord]:
                         f"{first_rank}, so their weights drift apart."
                     )
                     mend = "Step the scheduler on every rank, with the same numbers."
-                    yield FindingRecord("rank", "warning", f"rank {rank}", None, cause, mend=mend, step=key[0])
+                    yield _of_rank(rank, "lr", key, cause, mend)
                     return
     if view.sampled and _weights_apart(view, view.sampled[-1]):
         began = bisect.bisect_left(view.sampled, True, key=lambda key: bool(_weights_apart(view, key)))
@@ -158,7 +166,7 @@ def drifting(view: View, earlier: Earlier) -> Iterator[FindingRecord]:
         for rank, first_rank, name, gap in _weights_apart(view, key)[:1]:
             cause = f"By this step the norm of {name} differs by {percent(gap)} between ranks {first_rank} and {rank}."
             mend = "Replicas should agree. Look for code that changes weights or the optimizer on one rank only."
-            yield FindingRecord("rank", "warning", f"rank {rank}", None, cause, mend=mend, step=key[0])
+            yield _of_rank(rank, "weights", key, cause, mend)
 
 
 def _weights_agree(view: View, key: Key) -> bool:
@@ -192,4 +200,6 @@ def same_data(view: View) -> Iterator[FindingRecord]:
             f"The first two ranks have exactly the same loss in all {len(losses):,} steps, so they see the same data."
         )
         mend = "Give the DataLoader a DistributedSampler, or add the rank to the seed that the data is drawn with."
-        yield FindingRecord("rank", "warning", "", None, cause, mend=mend, step=next(iter(view.steps))[0])
+        yield FindingRecord(
+            "rank", "warning", "", None, cause, mend=mend, step=next(iter(view.steps))[0], quantity="loss"
+        )

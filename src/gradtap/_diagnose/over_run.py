@@ -41,6 +41,8 @@ def recorded(view: View) -> Iterator[FindingRecord]:
         ranks = ""
         if len(view.store.ranks) > 1 and best.line.evidence:
             ranks = f"On rank{'s' * (len(alike) > 1)} {listed(list(map(str, alike)), 8, quote=False)}: "
+        culprit = best.rank if ranks and len(alike) == 1 else best.finding.rank
+        best = best._replace(finding=msgspec.structs.replace(best.finding, optimizer=best.line.optimizer, rank=culprit))
         if best.line.part is not None and (best.line.step, best.line.optimizer) in view.steps:
             yield from _whole_spike(view, reports, best, ranks)
         else:
@@ -71,10 +73,11 @@ def _whole_spike(view: View, reports: list[_Report], best: _Report, ranks: str) 
 
 
 def skipped(view: View) -> Iterator[FindingRecord]:
-    for (step, _), record in view.steps.items():
+    for (step, optimizer), record in view.steps.items():
         if record.skipped:
             cause = f"GradScaler skipped this step: at a scale of {number(record.loss_scale)} it was not finite."
-            yield FindingRecord("skipped", "note", "", None, f"{cause} Now and then that is routine.", step=step)
+            cause += " Now and then that is routine."
+            yield FindingRecord("skipped", "note", "", None, cause, step=step, optimizer=optimizer)
 
 
 def spoiled_losses(view: View, earlier: Earlier) -> Iterator[FindingRecord]:
@@ -111,7 +114,9 @@ def growing(view: View, earlier: Earlier) -> Iterator[FindingRecord]:
         if where is not None:
             cause += f" At the next sample it has grown most at {title(where)}."
         affects, mend = "every step after.", MENDS["exploding"]
-        yield FindingRecord("exploding", "warning", where or "", None, cause, affects, mend, step=began)
+        yield FindingRecord(
+            "exploding", "warning", where or "", None, cause, affects, mend, step=began, optimizer=optimizer
+        )
 
 
 def _grown_most(view: View, optimizer: int | None, began: int) -> str | None:

@@ -119,9 +119,9 @@ class Replicas(Observer, loop.LoopListener):
             [("", self._called_at), ("the backward is at", self._training.backward_at)],
             wording.parameters(apart),
         )
-        return wording.finding(
-            "rank", "error", f"rank {rank}", places, cause, affects=affects, mend=mend, step=reports[since]["step"]
-        )
+        found = wording.finding("rank", "error", f"rank {rank}", places, cause, affects=affects, mend=mend)
+        found.step, found.rank, found.quantity = reports[since]["step"], rank, "weights"
+        return found
 
     def _has_same_data(self, reports: list[Report]) -> bool:
         """Ranks that hold shards of one model see the same data by design."""
@@ -140,9 +140,10 @@ class Replicas(Observer, loop.LoopListener):
         )
         places = [("the loader is made at", site) for site in list(self._training.loaders.values())[:1]]
         mend = "Give the DataLoader a DistributedSampler, or add the rank to the seed that the data is drawn with."
-        return wording.finding(
-            "rank", "warning", "", [*places, ("the batch goes in at", self._called_at)], cause, mend=mend
-        )
+        places.append(("the batch goes in at", self._called_at))
+        found = wording.finding("rank", "warning", "", places, cause, mend=mend)
+        found.quantity = "loss"
+        return found
 
 
 def _head(parameter: Tensor) -> Tensor:
