@@ -49,6 +49,33 @@ def probed(probe, found):
     return Probed
 
 
+# What the graph holds
+
+
+def test_a_write_to_a_view_hides_its_node_and_a_number_is_saved_as_a_tensor():
+    base = leaf(4) * 2.5
+    node = base.grad_fn
+    assert (len(_torch.saved_tensors(node)), _torch.held_by(node, may_be_packed=False)) == (1, [])
+    base[1:].sin_()
+    assert _torch.is_write_to_view(base.grad_fn)
+    assert _torch.saved_tensors(base.grad_fn) == []
+
+
+def test_a_running_checkpoint_shows_its_inputs_and_its_hook():
+    x, found = leaf(2), []
+
+    def inside(h):
+        (running,) = _torch.running_checkpoints(sys._getframe())
+        node = running.input_node()
+        found.extend(running.inputs() if node is None else _torch.saved_tensors(node)[1:])
+        assert _torch.is_of_checkpointing(_torch.pack_hook())
+        return h.sin()
+
+    checkpoint(inside, x, use_reentrant=False)
+    assert [tensor.data_ptr() for tensor in found] == [x.data_ptr()]
+    assert _torch.pack_hook() is None
+
+
 # Names
 
 

@@ -47,7 +47,7 @@ NAMES = {
     gradtap.Hook: "close count",
     gradtap.rules: "clip guided noise ratio reverse scale stop straight_through",
     gradtap.extras: "LightningCallback TrainerCallback tensorboard",
-    gradtap.Trace: "assert_healthy calls close explain findings passes rows save taps",
+    gradtap.Trace: "assert_healthy calls close explain findings memory passes rows save taps",
     gradtap.Run: "findings rows save",
     gradtap.Call: "arguments grad_input grad_inputs grad_output grad_outputs grad_params input inputs loss_scale "
     "output outputs replaced vjp",
@@ -56,7 +56,7 @@ FLAGS = {
     "demo": "",
     "check": "--json --steps -m",
     "run": "--every --full --save --step --stop --strict --watch -m",
-    "report": "--explain --full --html --json --no-source",
+    "report": "--explain --full --html --json --memory --no-source",
     "diff": "--html --no-source",
 }
 

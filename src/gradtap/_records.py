@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 Side = Literal["grad_output", "grad_input", "grad_params", "tap"]
 Severity = Literal["error", "warning", "note"]
@@ -251,6 +251,39 @@ class PassRecord(Struct, omit_defaults=True):
     split: SplitRecord | None = None
 
 
+class SavedStorage(Struct, omit_defaults=True):
+    """A storage that the graph held for the backward, at the first op that saved it."""
+
+    op: str
+    call: int | None  # the innermost; None outside the model
+    site: Site | None
+    shape: tuple[int, ...]  # of the tensor that the op saved
+    dtype: str
+    bytes: int  # of the whole storage
+    device: str = "cpu"
+    is_part: bool = False  # that tensor is smaller than its storage
+    passes: list[int] = []  # those whose graph held it
+
+
+class Uncounted(Struct, frozen=True):
+    """An op that may hold more than is on record."""
+
+    op: str
+    site: Site | None
+    why: Literal["hidden", "packed"]  # PyTorch doesn't show it; a hook made it into something with no tensor
+
+
+class MemoryRecord(Struct, omit_defaults=True):
+    saved: list[SavedStorage] = []  # in the order of the forward, parameters aside
+    uncounted: list[Uncounted] = []
+
+    def of_pass(self, index: int) -> "MemoryRecord":
+        """For a record that has only that pass."""
+        return MemoryRecord(
+            [structs.replace(each, passes=[0]) for each in self.saved if index in each.passes], self.uncounted
+        )
+
+
 class FindingRecord(Struct, omit_defaults=True):
     kind: str
     severity: Severity
@@ -280,6 +313,7 @@ class TraceRecord(Struct, omit_defaults=True):
     notes: list[str] = []
     idle: dict[str, str] = {}  # modules that never ran, and why
     is_numbered: bool = True  # False where only findings come of it, so that no one could look a number up
+    memory: MemoryRecord | None = None  # None where it was not recorded
 
     def addresses(self) -> list[str]:
         """Each call's address. Taps count apart from calls."""

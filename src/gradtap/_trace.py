@@ -17,6 +17,7 @@ from gradtap._calls.session import Session
 from gradtap._capture import omissions
 from gradtap._capture.call_log import Keep, KeptTensors
 from gradtap._capture.fingerprints import Fingerprints
+from gradtap._capture.memory_log import MemoryLog
 from gradtap._capture.recorder import Recorder
 from gradtap._capture.share_log import ShareLog
 from gradtap._diagnose.diagnosis import Diagnosis, of_trace
@@ -26,6 +27,7 @@ from gradtap._errors import GradtapError, Unhealthy, warn
 from gradtap._findings import Finding
 from gradtap._measure.sketches import sketch
 from gradtap._output.display import Displayed
+from gradtap._output.memory import MemoryRows, out_of_memory_note
 from gradtap._records import FindingRecord, TraceRecord
 from gradtap._store import traces
 from gradtap._traced import Tap, TracedCall
@@ -63,30 +65,32 @@ def trace(model: Model = None, where: Where = "**", *, keep: Keep = "grads", ver
     if keep not in ("stats", "grads", "all"):
         raise GradtapError(f"keep must be 'stats', 'grads' or 'all', not {keep!r}.")
     names = Names(model)
-    recorder = _recorder(names, where, keep)
+    recorder, memory = _recorder(names, where, keep)
     own = Diagnosis(Training(names))
     own.examine(recorder, FirstSteps(), *([Verifying()] if verify else []))
-    return Trace(recorder.record, recorder.kept, _Open(recorder, own, ends_diagnosis=True))
+    return Trace(recorder.record, recorder.kept, _Open(recorder, memory, own, ends_diagnosis=True))
 
 
 def trace_within(diagnosis: Diagnosis) -> "Trace":
     """A trace of every model, for a part of a program whose loop is followed for longer."""
-    recorder = _recorder(diagnosis.training.names, "**", "stats")
+    recorder, memory = _recorder(diagnosis.training.names, "**", "stats")
     diagnosis.examine(recorder, FirstSteps())
-    return Trace(recorder.record, recorder.kept, _Open(recorder, diagnosis, ends_diagnosis=False))
+    return Trace(recorder.record, recorder.kept, _Open(recorder, memory, diagnosis, ends_diagnosis=False))
 
 
-def _recorder(names: Names, where: Where, keep: Keep) -> Recorder:
+def _recorder(names: Names, where: Where, keep: Keep) -> tuple[Recorder, MemoryLog]:
     """With the observers that only a trace which someone will read needs."""
     recorder = Recorder(names, where, keep)
-    recorder.context.observe(Fingerprints(recorder.context), ShareLog(recorder.context, recorder.ops))
-    return recorder
+    memory = MemoryLog(recorder.context, recorder.ops, out_of_memory_note)
+    recorder.context.observe(Fingerprints(recorder.context), ShareLog(recorder.context, recorder.ops), memory)
+    return recorder, memory
 
 
 class _Open(NamedTuple):
     """The parts of a trace that are there until it is closed."""
 
     recorder: Recorder
+    memory: MemoryLog
     diagnosis: Diagnosis
     ends_diagnosis: bool
 
@@ -128,6 +132,7 @@ class Trace(Session, Displayed):
 
     def _note_failure(self, error: BaseException) -> None:
         if self._open is not None:
+            self._open.memory.explain(error)
             self._open.diagnosis.note_failure(error)
 
     def _close(self, *, failed: bool) -> None:
@@ -138,6 +143,7 @@ class Trace(Session, Displayed):
         self._addresses.recorder = None
         open.recorder.close()
         try:
+            open.memory.settle()
             if open.ends_diagnosis:
                 open.diagnosis.close()
             open.write_findings()
@@ -291,11 +297,37 @@ class Trace(Session, Displayed):
         """
         return gradients.rows(self._record, self._pass_numbers())
 
+    def memory(self) -> MemoryRows:
+        """Return a row for each storage that the graph held for the backward, parameters aside.
+
+            print(t.memory())  # a table by line and by module
+            sum(row["bytes"] for row in t.memory())
+
+        A storage counts once, at the first op that saved it. The rows are plain dicts, in the order of the forward:
+
+            address: The innermost call, or "loss" outside the model.
+            op, file, line: The op that saved it, and where that is written.
+            shape, dtype: Of the tensor that the op saved, which may be a view of a part of the storage.
+            bytes: The size of the whole storage.
+        """
+        if self._open is not None:
+            self._open.memory.settle()
+        memory = self._record.memory
+        if memory is None:
+            raise GradtapError(
+                "This trace has no record of memory: a watch or an older gradtap saved it. Trace the step again, "
+                "with gradtap.trace or `gradtap run --save FILE`."
+            )
+        if self._backward is None:
+            return MemoryRows(self._record, memory.saved)
+        return MemoryRows(self._record, memory.of_pass(self._backward).saved, of_one_pass=True)
+
     def _complete_record(self) -> TraceRecord:
         """The record with its findings and sketches, which are computed only when they are needed."""
         record = self._record
         if self._open is not None:
             self._open.write_findings()
+            self._open.memory.settle()
         if self._kept:
             _add_sketches(record, self._kept)
         if self._backward is None:
@@ -305,7 +337,8 @@ class Trace(Session, Displayed):
             for finding in record.findings
             if finding.backward in (None, self._backward)
         ]
-        return msgspec.structs.replace(record, passes=[record.passes[self._backward]], findings=findings)
+        memory = record.memory and record.memory.of_pass(self._backward)
+        return msgspec.structs.replace(record, passes=[record.passes[self._backward]], findings=findings, memory=memory)
 
     def save(self, path: str | os.PathLike[str], *, source: bool = True) -> None:
         """Write the trace to a file, without its tensors. Returns None.

@@ -40,6 +40,14 @@ def number(value: float) -> str:
     return f"{mantissa}e{int(exponent)}"
 
 
+def size(nbytes: int) -> str:
+    """In the binary units of PyTorch's own messages: 512 B, 1.5 MiB."""
+    if nbytes < 1024:
+        return f"{nbytes} B"
+    power = min((nbytes.bit_length() - 1) // 10, 4)
+    return f"{number(nbytes / 1024**power)} {' KMGT'[power]}iB"
+
+
 def percent(fraction: float) -> str:
     if 0 < fraction < 0.005:
         return "<1%"

@@ -104,7 +104,13 @@ class CaptureMode(TorchFunctionMode):
         with context.own_work():
             self._before(scope, event)
         start = _torch.next_sequence_number()
-        event.result = event.function(*event.args, **event.kwargs)
+        try:
+            event.result = event.function(*event.args, **event.kwargs)
+        except Exception as error:
+            with context.own_work():
+                for tell in context.audience("op_raised"):
+                    tell(scope, event, error)
+            raise
         end = _torch.next_sequence_number()
         context.saw_autocast = context.saw_autocast or _torch.any_autocast()
         if context.active:

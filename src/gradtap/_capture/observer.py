@@ -38,6 +38,9 @@ class Observer:
     def after(self, scope: Scope, event: OpEvent) -> None:
         """It has run."""
 
+    def op_raised(self, scope: Scope, event: OpEvent, error: Exception) -> None:
+        """It has raised, and the error is on its way to the program."""
+
     def queried(self, scope: Scope, kind: str, args: tuple[Any, ...]) -> None:
         """One of `kinds.NOTED_QUERIES` is about to run. It reads no value, so it is no op. This is not in `unseen`."""
 

@@ -54,17 +54,24 @@ class OpLog(Observer):
             call, node.op = node.scope.owner(node.time)
             if node.op is None and grad_fn is not None:
                 node.op = self.add_op(self._unseen_op(node, grad_fn, call))
+                main = self._context.main
+                if node.scope is main and node.time < main.start and _torch.function_of(grad_fn) is None:
+                    self._context.note(
+                        "Part of the graph was made before the trace opened, so it has no calls or source lines."
+                    )
         return node.op
 
+    def describe(self, node: Node, grad_fn: _torch.GradFn) -> OpRecord:
+        """The op that made a node, without adding one to the record."""
+        op = self.op_of(node)
+        if op is None:
+            return self._unseen_op(node, grad_fn, node.scope.owner(node.time)[0])
+        return self._record.ops[op]
+
     def _unseen_op(self, node: Node, grad_fn: _torch.GradFn, call: int | None) -> OpRecord:
-        main = self._context.main
         site = None if call is None else self._record.calls[call].site
         function = _torch.function_of(grad_fn)
         if function is None:
-            if node.scope is main and node.time < main.start:
-                self._context.note(
-                    "Part of the graph was made before the trace opened, so it has no calls or source lines."
-                )
             name = _torch.name_of(grad_fn)
             return OpRecord(name, name, call, site)
         application = node.scope.applications.get(node.time)

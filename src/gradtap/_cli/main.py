@@ -89,25 +89,36 @@ _NO_SOURCE = click.option("--no-source", is_flag=True, help="Leave the text of s
 @command.command()
 @click.argument("path", type=_PATH)
 @click.option("--explain", metavar="NAME", help="Explain a call or tap of a trace. The end of its name will do.")
+@click.option("--memory", is_flag=True, help="Show what a trace's graph held for the backward, by line and module.")
 @_FULL
 @click.option("--html", type=_PATH, metavar="FILE", help="Write the page.")
 @_NO_SOURCE
 @click.option("--json", "as_json", is_flag=True, help="Print the rows and findings as JSON.")
-def report(path: Path, explain: str | None, full: bool, html: Path | None, no_source: bool, as_json: bool) -> None:
+def report(
+    path: Path, explain: str | None, memory: bool, full: bool, html: Path | None, no_source: bool, as_json: bool
+) -> None:
     """Show a saved trace, or a watched run, also one that is still running."""
     result = gradtap.load(path)
     if explain is not None and isinstance(result, gradtap.Run):
         raise GradtapError(f"A run has no ops to explain. Its replayed steps have, in {path / 'incidents'}.")
+    if memory and isinstance(result, gradtap.Run):
+        raise GradtapError("A run has no record of memory. Save a trace with `gradtap run --save FILE`, and show that.")
     if html is not None:
         _write_page(html, result._page(), no_source)
     if as_json:
         content: dict[str, object] = {"rows": result.rows(), "findings": [f._columns() for f in result.findings]}
         if explain is not None and isinstance(result, gradtap.Trace):
             content["explanation"] = result.explain(explain)
+        if memory and isinstance(result, gradtap.Trace):
+            content["memory"] = list(result.memory())
         click.echo(json.dumps(jsonable(content), allow_nan=False))
-    elif explain is not None and isinstance(result, gradtap.Trace):
+    elif (explain is not None or memory) and isinstance(result, gradtap.Trace):
         lines = Lines()
-        result._write_explanation(lines, explain)
+        if explain is not None:
+            result._write_explanation(lines, explain)
+            lines.blank()
+        if memory:
+            lines.extend(result.memory()._lines(full=full))
         lines.write(sys.stdout)
     elif html is None and isinstance(result, gradtap.Trace):
         footer = "To explain a call: add --explain NAME" if result.calls else ""

@@ -56,6 +56,11 @@ def _check_references(record: TraceRecord) -> None:
         check("a call", index, [call.parent])
     check("a call", len(record.calls), (op.call for op in record.ops))
     check("an op", len(record.ops), (value.op for value in record.values))
+    for saved in record.memory.saved if record.memory else ():
+        check("a call", len(record.calls), [saved.call])
+        check("a pass", len(record.passes), saved.passes)
+        if saved.bytes <= 0:
+            raise ValueError("a saved storage has no size")
     for backward in record.passes:
         check("a call", len(record.calls), [*backward.gradients, *backward.replaced])
         check("an op", len(record.ops), (step.op for step in backward.steps))

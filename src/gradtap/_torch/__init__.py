@@ -13,6 +13,7 @@ from gradtap._torch.native_hooks import *
 from gradtap._torch.nodes import *
 from gradtap._torch.optimizers import *
 from gradtap._torch.python_stack import *
+from gradtap._torch.saved import *
 from gradtap._torch.scaling import *
 from gradtap._torch.settings import *
 from gradtap._torch.tensors import *

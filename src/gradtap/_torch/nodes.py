@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtap._torch.internals import GradFn, private
 
-_READS_RAW = hasattr(private("_C._autograd.SavedTensor"), "data")
+READS_RAW = hasattr(private("_C._autograd.SavedTensor"), "data")
 _PythonNode = private("autograd.function.BackwardCFunction")
 _AccumulateGrad = private("_C._functions.AccumulateGrad")
 _PARENTS, HELD = "gradtap.parents", "gradtap.held"
@@ -81,9 +81,14 @@ def function_of(node: object) -> Any:
 
 def saved_tensors(node: GradFn) -> list[Tensor]:
     """What a node saved, read with no version check and no unpacking hook where PyTorch allows it (2.9 does not)."""
+    return [item for item in saved_items(node) if isinstance(item, Tensor)]
+
+
+def saved_items(node: GradFn) -> list[object]:
+    """As `saved_tensors`, with whatever else hooks packed them into."""
     found = []
-    for name in _saved_names(node.__class__):
-        if not _READS_RAW:  # a Function has `saved_tensors`, and a built-in node `_saved_self`
+    for name in saved_names(node.__class__):
+        if not READS_RAW:  # a Function has `saved_tensors`, and a built-in node `_saved_self`
             name = name.removeprefix("_raw_" if function_of(node) else "_raw")
         try:
             raw = getattr(node, name)
@@ -92,14 +97,14 @@ def saved_tensors(node: GradFn) -> list[Tensor]:
         if not isinstance(raw, tuple | list):
             raw = [raw]
         items = [item for item in raw if item is not None]
-        if _READS_RAW:
+        if READS_RAW:
             items = [item.data for item in items]
         found += items
-    return [item for item in found if isinstance(item, Tensor)]
+    return [item for item in found if item is not None]
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
@@ -114,7 +119,7 @@ def is_cast(node: GradFn) -> bool:
 
 
 def is_checkpoint(function: type) -> bool:
-    return function.__name__ == "CheckpointFunction"
+    return function.__name__ in ("CheckpointFunction", "_NoopSaveInputs")  # the second is in no graph
 
 
 def is_native_hook(function: type) -> bool:

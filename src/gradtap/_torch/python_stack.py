@@ -128,19 +128,27 @@ def wrap_recomputations(start: FrameType, mark: object, around: Callable[[], Con
     if in_function_forward():
         forwards = [frame for _, frame in applying(start)]
     for frame in frames(start):
-        code = frame.f_code
         if frame in forwards:
             if (context := _context(frame)) is not None:
                 wrap_backward(context, mark, around)
             elif not hasattr(applied(frame)[0], "gradtap_op"):
                 complete = False
-        elif code.co_filename == _CHECKPOINT_FILE and code.co_name in ("checkpoint", "_checkpoint_impl"):
-            generator = frame.f_locals.get("gen")
-            if generator and generator.gi_frame and (checkpoint := generator.gi_frame.f_locals.get("new_frame")):
-                _wrap(checkpoint, "recompute_fn", checkpoint.recompute_fn, mark, around)
+        elif (names := checkpoint_of(frame)) is not None:
+            checkpoint = names["new_frame"]
+            _wrap(checkpoint, "recompute_fn", checkpoint.recompute_fn, mark, around)
         elif is_engine_frame(frame):
             break
     return complete
+
+
+def checkpoint_of(frame: FrameType) -> Kwargs | None:
+    """If the frame runs a non-reentrant checkpoint's forward: the variables of the generator that set it up."""
+    if frame.f_code.co_filename != _CHECKPOINT_FILE or frame.f_code.co_name not in ("checkpoint", "_checkpoint_impl"):
+        return None
+    generator = frame.f_locals.get("gen")
+    if generator and generator.gi_frame and generator.gi_frame.f_locals.get("new_frame"):
+        return generator.gi_frame.f_locals
+    return None
 
 
 def wrap_backward(node: Any, mark: object, around: Callable[[], ContextManager[object]]) -> None:
