@@ -1,6 +1,7 @@
-"""When a gradient's norm is a spike."""
+"""When a gradient's norm is a spike, and when a scaler's skipped steps are no longer routine."""
 
 SPIKE = 10  # times the usual norm, unless the user says otherwise
+SUSPECT_SKIPS = 3  # in a row. A watch looks into them then, and again at twice as many each time.
 _LEAST_HISTORY = 5
 
 

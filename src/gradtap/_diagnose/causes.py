@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from gradtap._analysis.outliers import SUSPECT_SKIPS
 from gradtap._records import FindingRecord
 
 _ORDER = {"error": 0, "warning": 1, "note": 2}
@@ -80,7 +81,7 @@ def without_repeats(findings: list[FindingRecord]) -> list[FindingRecord]:
 def _is_folded_into(traced: FindingRecord, finding: FindingRecord) -> bool:
     """The trace knows the line. An alarm has the saved batch, and the sampled steps know whether a thing has passed."""
     # Under a scaler the alarm comes a few steps late, and with no replay it has no line.
-    is_late_alarm = finding.site is None and 0 <= _time(finding) - _time(traced) <= 3
+    is_late_alarm = finding.site is None and 0 <= _time(finding) - _time(traced) <= SUSPECT_SKIPS
     if finding.kind == "nonfinite" and (finding.step == traced.step or finding.site == traced.site or is_late_alarm):
         traced.saved = traced.saved or finding.saved
         return True

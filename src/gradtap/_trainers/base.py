@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 from torch import nn
 
+from gradtap._analysis.outliers import SPIKE
 from gradtap._calls.selectors import Where
 from gradtap._watch.watch import Watch, watch
 
@@ -26,7 +27,7 @@ class Watching:
         on_nonfinite: Literal["continue", "raise"] = "continue",
         log: Callable[..., object] | None = None,
         step: int | None = None,
-        spike: float = 10,
+        spike: float = SPIKE,
         replay: Literal["safe", "always", "never"] = "safe",
     ) -> None:
         self._path, self._where = path, where

@@ -1,14 +1,13 @@
 """Decides after each step's backward whether something happened, and records what."""
 
 import json
-import logging
 import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gradtap import _torch
-from gradtap._analysis.outliers import is_spike
+from gradtap._analysis.outliers import SUSPECT_SKIPS, is_spike
 from gradtap._calls import entries
 from gradtap._errors import GradtapError
 from gradtap._findings import Finding
@@ -16,15 +15,13 @@ from gradtap._store import lines
 from gradtap._store.files import write_whole
 from gradtap._store.traces import save_trace
 from gradtap._store.writer import Writer
-from gradtap._watch import blame, spikes
+from gradtap._watch import blame, news, spikes
 from gradtap._watch.guard import KeptForward, is_plain
 from gradtap._watch.pending import Pending, WatchedPass
 from gradtap._watch.replay import Replayer, ReplayMode
 from gradtap._watch.tracks import Track
-from gradtap._words import plain
 
 _MOST_REPLAYS = 3  # of each kind
-_FIRST_CHECK = 3  # skipped steps in a row; then at twice as many each time
 _HOPELESS = 12  # skipped steps in a row, after which a run whose scale has fallen below 1 is lost
 
 
@@ -109,7 +106,7 @@ class Alarms:
         if track.reported in (("for good",) if lost else ("for good", "so far")) and not self._raises:
             return
         # Replay only after 3, 6, 12, ... skips in a row.
-        if step.skipped and not _is_power_of_two(track.spoiled / _FIRST_CHECK):
+        if step.skipped and not _is_power_of_two(track.spoiled / SUSPECT_SKIPS):
             return
         if self._replays["nonfinite"] >= _MOST_REPLAYS and not self._raises and (self._was_lost or not lost):
             return  # each step's row still shows it
@@ -152,14 +149,11 @@ class Alarms:
                 finding.saved = self._save(found, forward, f"step{step.step}-{finding.kind}")
         except Exception as error:
             self._failed(error)
-        text = str(Finding(finding))
         if is_announced:
-            prefix = "gradtap" if part is None else "gradtap, of this rank's part of the gradient"
-            logging.getLogger("gradtap").warning("%s: %s", prefix, "\n".join(map(plain, text.splitlines())))
+            news.announce(finding, is_part=part is not None)
         evidence = found.evidence if math.isfinite(found.evidence) else 0.0
         try:
-            record = lines.encode(finding).decode()
-            self._writer.write(lines.FindingLine(step.step, step.optimizer, finding.kind, text, record, evidence, part))
+            news.write(self._writer, finding, evidence=evidence, optimizer=step.optimizer, part=part)
         except Exception as error:
             self._failed(error)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import logging
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -16,10 +15,8 @@ from gradtap._capture.recorder import Recorder
 from gradtap._diagnose.diagnosis import Diagnosis
 from gradtap._diagnose.evidence import FirstSteps
 from gradtap._diagnose.loop.training import Training
-from gradtap._findings import Finding
 from gradtap._records import FindingRecord
-from gradtap._store import lines
-from gradtap._words import plain
+from gradtap._watch import news
 
 if TYPE_CHECKING:
     from gradtap._watch.steps import Steps
@@ -50,7 +47,7 @@ class Diagnosing(loop.LoopListener):
 
     def forward_begins(self, module: nn.Module, args: Args, frame: FrameType | None) -> None:
         """The trace starts only now, when it is known that the model is not compiled."""
-        if not (self._has_traced or self._watch.compiled or frame is None):
+        if not (self._has_traced or self._watch.attachments.compiled or frame is None):
             self._start_tracing().enter(module, args, frame)
 
     def _start_tracing(self) -> Recorder:
@@ -63,7 +60,7 @@ class Diagnosing(loop.LoopListener):
         recorder, self._recorder = self._recorder, None
         if recorder is None:
             return
-        is_whole = recorder.context.active and not self._watch.compiled
+        is_whole = recorder.context.active and not self._watch.attachments.compiled
         recorder.close()
         try:
             self.diagnosis.settle()
@@ -83,7 +80,11 @@ class Diagnosing(loop.LoopListener):
         is_long = training.passes >= _MOST_PASSES or len(recorder.record.ops) > _MOST_OPS
         # With no optimizer, a pass comes before the update that belongs to it.
         has_no_optimizer = not (training.optimizers or _torch.any_optimizer_was_made())
-        if is_long or self._watch.compiled or (has_no_optimizer and self._has_seen_enough(training.passes - 1)):
+        if (
+            is_long
+            or self._watch.attachments.compiled
+            or (has_no_optimizer and self._has_seen_enough(training.passes - 1))
+        ):
             self._watch.safely(self._end_first_steps)
 
     def after_step(self, step: loop.RunningStep) -> None:
@@ -124,9 +125,8 @@ class Diagnosing(loop.LoopListener):
     def _write(self, finding: FindingRecord) -> None:
         if finding.step is None:
             finding.step = self._watch.step_number() if self._first_step is None else self._first_step
-        text, record = str(Finding(finding)), lines.encode(finding).decode()
         # The alarms log a NaN by themselves, and the command prints all findings at its end.
         if finding.severity == "error" and finding.kind != "nonfinite" and not self._from_start:
-            logging.getLogger("gradtap").warning("gradtap: %s", "\n".join(map(plain, text.splitlines())))
+            news.announce(finding)
         evidence = float(finding.kind == "nonfinite")  # with any, the report names the ranks that saw it
-        self._watch.writer.write(lines.FindingLine(finding.step, None, finding.kind, text, record, evidence))
+        news.write(self._watch.writer, finding, evidence=evidence)

@@ -3,18 +3,15 @@
 import abc
 import contextlib
 import itertools
-import weakref
-from collections.abc import Callable, Collection, Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from gradtap import _torch
-from gradtap._calls import entries, feeds, loop, source
+from gradtap._calls import entries, loop, source
 from gradtap._calls.feeds import Args, Kwargs
 from gradtap._calls.names import Model, Names
 from gradtap._calls.selectors import Selector, Where
@@ -23,16 +20,15 @@ from gradtap._errors import GradtapError, warn
 from gradtap._measure.meter import Meter, on_host
 from gradtap._ops.signature import Signature
 from gradtap._watch.alarms import NonFiniteStep
+from gradtap._watch.attachments import Attachments
 from gradtap._watch.guard import KeptForward, hand_over, on_gradient
-from gradtap._watch.module_watch import ModuleWatch, WatchedCall
+from gradtap._watch.module_watch import WatchedCall
 from gradtap._watch.pending import Pending, Rows, WatchedPass
 from gradtap._watch.sampler import Sampler
-from gradtap._watch.weights import Gradients, Weights
+from gradtap._watch.sampling import Sampling
+from gradtap._watch.weights import Gradients
 
-_HOOK_KEYS = itertools.count(-1, -1)  # torch counts upwards
-_MOST_WAITED = 8  # steps for which a sampler waits for a forward's backward
 _MOST_HELD = 64  # compiled forwards that wait for theirs
-_MOST_SAMPLED = 32  # passes, after which a sampler makes way for one with an empty record
 _MOST_IN_FULL = 8  # passes of a step, from the one that is expected to be its last, that are measured in full
 _FEW_FORWARDS = 8  # in a pass, for each of which the graph behind it may be searched
 _CAPTURED = "A CUDA graph is being captured. The steps that it replays run no Python, so the watch does not see them."
@@ -45,105 +41,44 @@ class Follower(loop.LoopListener, abc.ABC):
         """It `keeps` what a replay needs."""
         self.names = Names(model)
         self.selector = Selector(where, self.names)
-        self.hook_key = next(_HOOK_KEYS)
         self.meter = Meter(picks_entries=True)
         self.running: CallStack[WatchedCall] = ThreadCallStack(WatchedCall.finish)
         self.pending = Pending(sampled=False)
         self.rounds = 0  # how many have begun
-        self.sampler: Sampler | None = None
+        self.attachments = Attachments(self)
+        self.sampling = Sampling(lambda: Sampler(self.names, self.selector, self.meter, self.fail))
         self.order: dict[str, int] = {}  # of the modules, as they first ran
         self.paused = False
-        self.compiled = False  # whether any of the model is, so that a sampler's mode would cost another graph
         self.gating = False  # whether the eager parts of a compiled model must pass gates in this step
         self.compiled_forwards: dict[int, KeptForward] = {}
         self.restless = False  # whether a backward came with no forward, as from an inner module whose hooks rested
         self.failed = False
         self.notices_clears = True  # not under DeepSpeed, which moves gradients away between micro-batches
         self._keeps = keeps
-        self._weights: Weights | None = None
-        self._outermost: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # with their wrappers
         self._cleared: set[int] = set()  # ids of parameters whose `zero_grad` has run since the last pass
         self._micro_batches = 1  # the fewest that a step has had
         self._has_stepped = False
         self._left_out: dict[str, bool] = {}  # by sentence: whether it is on record
-        self._modules: weakref.WeakKeyDictionary[nn.Module, ModuleWatch] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count(1)
         self._passes: dict[_torch.RunningPass, WatchedPass | None] = {}  # None until one reaches the model
-        self._listening: dict[int, tuple[Tensor, RemovableHandle]] = {}
         self._latest: KeptForward | None = None
         self._loose_rows = Rows()
-        self._retired: list[Sampler] = []
-        self._resting = self._stale_code = False
         self._settings = contextlib.ExitStack()
 
     def attach(self) -> None:
-        self._attach_new(self.names.roots().values())
         self._settings.enter_context(_torch.room_for_hooks)
         self._settings.enter_context(_torch.visible_backward)
         self._settings.enter_context(loop.listening(self))
-        _torch.never_compile_alone(Follower.safely, Follower.receive, Follower._accumulated, hand_over)
-        self._listen_to(self.find_parameters())
-        if self.names.open_ended:
-            self._settings.enter_context(feeds.every_module(self._discover))
-        _torch.forget_compiled()
-
-    def look_again(self) -> None:
-        """For layers that were attached or replaced."""
-        self.names.refresh()
-        self._attach_new([])
-        self.forget_weights()
-
-    def _attach_new(self, given: Collection[nn.Module]) -> None:
-        self._outermost.update(given)
-        self.compiled = self.compiled or any(_torch.is_compiled(m) for root in given for m in _torch.members(root))
-        roots = set(self.names.roots())
-        for name, module in self.names.modules():
-            if module not in self._modules and not isinstance(module, torch.jit.ScriptModule):
-                selected = bool(self.selector.terms_for(name, module))
-                self._modules[module] = ModuleWatch(module, name, self, selected=selected, root=name in roots)
-                self._modules[module].rest(self._resting and not given)
-
-    def _listen_to(self, parameters: dict[str, Tensor]) -> None:
-        """A backward may reach parameters through no module, as a regulariser's does."""
-        wanted = {id(p): p for p in parameters.values() if p.requires_grad and not nn.parameter.is_lazy(p)}
-        for key in self._listening.keys() - wanted.keys():
-            self._listening.pop(key)[1].remove()
-        for key in wanted.keys() - self._listening.keys():
-            self._listening[key] = (wanted[key], wanted[key].register_post_accumulate_grad_hook(self._accumulated))
-
-    def _accumulated(self, parameter: Tensor) -> None:
-        running = _torch.running_pass()
-        backward = (running and self._passes.get(running)) or self.safely(self.in_backward)
-        if backward is not None:
-            backward.touched.add(id(parameter))
-
-    def _discover(self, module: nn.Module, args: Args, frame: FrameType) -> None:
-        """With no model given, the outermost modules that have parameters are it."""
-        if module not in self._modules and self.running.innermost() is None:
-            self.safely(self._adopt, module, args, frame)
-
-    def _adopt(self, module: nn.Module, args: Args, frame: FrameType) -> None:
-        inner = _torch.unwrapped_module(module)
-        if inner in self._modules or self.is_paused() or next(inner.parameters(), None) is None:
-            return
-        self.names.of(inner, inside=False)
-        self._attach_new([module])
-        self.forget_weights()
-        if inner is module and module in self._modules:  # torch has listed this call's pre-hooks already
-            self._modules[module].enter(module, args, _torch.hook_kwargs(frame), frame)
+        _torch.never_compile_alone(Follower.safely, Follower.receive, Follower.accumulated, hand_over)
+        self.attachments.attach()
 
     def detach(self) -> None:
         self.paused = True
         self.running.innermost()
+        self.attachments.detach()
         self._settings.close()
-        for watched in list(self._modules.values()):
-            watched.remove()
-        self._modules.clear()
-        self._listen_to({})
-        self.stop_sampling()
-        while self._retired:
-            feeds.Leftover(self._retired.pop().capture.mode)
-        self.pending, self.compiled_forwards, self._weights = Pending(sampled=False), {}, None
+        self.sampling.close()
+        self.pending, self.compiled_forwards = Pending(sampled=False), {}
 
     def safely(self, job: Callable[..., Any], *args: object, default: object = None) -> Any:
         """A failure of the watch's own must not stop the training."""
@@ -223,43 +158,23 @@ class Follower(loop.LoopListener, abc.ABC):
         self.pending = self.next_pending()
         sampled = self.pending.sampled
         if sampled:
-            self.look_again()
-            self.compiled = self.compiled or _torch.in_compiled_code() or any(map(_torch.is_compiled, self._modules))
-        self.gating = sampled and self.compiled
-        self._rest(self.rounds > 1 and not (sampled or self.compiled or self.restless))
-        if not sampled or self.compiled:
-            self.stop_sampling()
-        elif _torch.graph_task() != -1:
-            return  # a mode that is entered inside a backward doesn't last
-        elif self.sampler is not None:
-            self.sampler.capture.resume()
-        else:
-            self.stop_sampling()
-            self.sampler = Sampler(self.names, self.selector, self.meter, self.fail)
+            self.attachments.look_again()
+            self.attachments.look_for_compiled()
+        compiled = self.attachments.compiled
+        self.gating = sampled and compiled
+        self.attachments.rest(self.rounds > 1 and not (sampled or compiled or self.restless))
+        if not sampled or compiled:
+            self.sampling.stop()
+        elif _torch.graph_task() == -1:  # a mode that is entered inside a backward doesn't last
+            self.sampling.start()
 
     def end_round(self) -> None:
         """What was computed so far belongs to no step."""
         self.pending.stepped.append(None)
 
-    def _rest(self, resting: bool) -> None:
-        if resting != self._resting and len(self.running.calls) <= 1:
-            self._resting = resting
-            for watched in self._modules.values():
-                watched.rest(resting)
-            self._stale_code = self.compiled and not resting
-
-    def refresh_compiled(self) -> None:
-        """Code that was compiled while the hooks rested would never run them."""
-        if self.compiled and _torch.graph_task() == -1 and (self._resting or self._stale_code):
-            self._rest(False)
-            self._stale_code = False
-            _torch.forget_compiled()
-
     def begin_forward(self, name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> KeptForward:
         self.begin()
-        if self.sampler is not None and self.sampler.passes >= _MOST_SAMPLED and not self.sampler.waits_for_backward:
-            self.stop_sampling()
-            self.sampler = Sampler(self.names, self.selector, self.meter, self.fail)
+        self.sampling.renew_if_full()
         forward = KeptForward(name, module, source.locate(), next(self._numbers))
         with _torch.unseen():
             self._make_room()
@@ -268,7 +183,7 @@ class Follower(loop.LoopListener, abc.ABC):
             if self.pending.sampled:
                 for key, tensor in entries.entries(Signature.of(module.forward).bind(args, kwargs)).items():
                     forward.rows.add(name, "input", key, self.meter.measure_real(tensor))
-        self._latest = forward if self.pending.sampled and self.compiled else None
+        self._latest = forward if self.pending.sampled and self.attachments.compiled else None
         return forward
 
     def _make_room(self) -> None:
@@ -291,8 +206,8 @@ class Follower(loop.LoopListener, abc.ABC):
             return
         if _torch.graph_task() == -1:
             self.begin()
-        if self.sampler is not None:
-            self.sampler.capture.tap(tensor, name())
+        if self.sampling.sampler is not None:
+            self.sampling.sampler.capture.tap(tensor, name())
         gated_name = name() if self.gating else None
 
         def receive(grad: Tensor) -> None:
@@ -324,6 +239,12 @@ class Follower(loop.LoopListener, abc.ABC):
             with _torch.unseen():
                 self._passes[running] = self._start_pass(running)
         return self._passes[running]
+
+    def accumulated(self, parameter: Tensor) -> None:
+        running = _torch.running_pass()
+        backward = (running and self._passes.get(running)) or self.safely(self.in_backward)
+        if backward is not None:
+            backward.touched.add(id(parameter))
 
     def receive(self, forward: KeptForward, key: str, grad: Tensor, *, is_lent: bool = False) -> None:
         backward = self.safely(self.in_backward)
@@ -365,8 +286,8 @@ class Follower(loop.LoopListener, abc.ABC):
         self.safely(self._end_pass, watched if error is None and not self.paused else None)
 
     def _end_pass(self, backward: WatchedPass | None) -> None:
-        if self.sampler is not None:
-            self.sampler.hand_rows_to(backward)
+        if self.sampling.sampler is not None:
+            self.sampling.sampler.hand_rows_to(backward)
         if backward is None:
             return
         if backward.accumulates:  # now, since the loop may clip before it steps
@@ -380,7 +301,7 @@ class Follower(loop.LoopListener, abc.ABC):
 
     def measure_gradients(self, *, in_full: bool) -> Gradients:
         with _torch.unseen():
-            held = self.weights().with_gradients()
+            held = self.attachments.weights().with_gradients()
             return Gradients.of(held, self.meter, in_full=in_full, peaks=self.pending.sampled and not in_full)
 
     def collect(self) -> None:
@@ -390,45 +311,5 @@ class Follower(loop.LoopListener, abc.ABC):
         if (zeroed := self.pending.discard_zeroed()) is not None:
             self.discarded(zeroed)
 
-    def weights(self) -> Weights:
-        if self._weights is None:
-            self._weights = Weights(self.names, self.find_parameters(), self._outermost)
-            self._listen_to(self._weights.parameters)
-        return self._weights
-
-    def forget_weights(self) -> None:
-        self._weights = None
-
     def find_parameters(self) -> dict[str, Tensor]:
         return {name: parameter for name, parameter in self.names.parameters().items() if parameter.is_leaf}
-
-    # The sampler
-
-    def release_sampler(self) -> None:
-        """At a step, let it go, unless a forward still waits for its backward."""
-        sampler = self.sampler
-        if sampler is None:
-            return
-        sampler.steps += 1
-        if sampler.waits_for_backward and sampler.steps < _MOST_WAITED:
-            sampler.capture.pause()
-        else:
-            self.stop_sampling()
-
-    def lift_modes(self) -> list[Callable[[], None]]:
-        """Take the samplers' modes off the stack, and give what puts them back."""
-        self._drop_retired()
-        if self.sampler is None or self.sampler.capture.is_paused or not self.sampler.capture.pause():
-            return []
-        return [self.sampler.capture.resume]
-
-    def stop_sampling(self) -> None:
-        if self.sampler is not None:
-            self.sampler.close()
-            self._retired.append(self.sampler)
-            self.sampler = None
-        self._drop_retired()
-
-    def _drop_retired(self) -> None:
-        """One that was stopped inside a backward could not take its mode off the stack then."""
-        self._retired = [sampler for sampler in self._retired if not sampler.capture.pause()]

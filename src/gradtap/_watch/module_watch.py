@@ -42,13 +42,15 @@ class WatchedCall(Running):
 
 
 class ModuleWatch(Attachment):
-    def __init__(self, module: nn.Module, name: str, follower: "Follower", *, selected: bool, root: bool) -> None:
+    def __init__(
+        self, module: nn.Module, name: str, follower: "Follower", hook_key: int, *, selected: bool, root: bool
+    ) -> None:
         self._follower = follower
         self.name, self.selected, self.root = name, selected, root
         self._was_outermost = False
         self._resumes: list[Callable[[], None]] = []
         gates.operator()
-        super().__init__(module, hook_key=follower.hook_key)
+        super().__init__(module, hook_key=hook_key)
         self._key = next(_KEYS)
         with torch.inference_mode(False):
             self.handle = torch.tensor(self._key, device="cpu")
@@ -66,7 +68,7 @@ class ModuleWatch(Attachment):
         gates.RECEIVERS.pop(self._key, None)
 
     def lift_modes(self) -> list[Callable[[], None]]:
-        return self._follower.lift_modes()
+        return self._follower.sampling.lift_modes()
 
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs, frame: FrameType) -> tuple[Args, Kwargs] | None:
         follower = self._follower
@@ -93,14 +95,14 @@ class ModuleWatch(Attachment):
             call.forward = follower.begin_forward(self.name, module, args, kwargs)
         elif _torch.in_function_forward():
             follower.begin()
-        call.is_quiet = follower.sampler is None and not (follower.gating and learning)
+        call.is_quiet = follower.sampling.sampler is None and not (follower.gating and learning)
 
     def _enter_measured(
         self, call: WatchedCall, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> tuple[Args, Kwargs] | None:
         follower = self._follower
-        if follower.sampler is not None and call.frame is not None:
-            follower.sampler.capture.enter(module, args, kwargs, call.frame)
+        if follower.sampling.sampler is not None and call.frame is not None:
+            follower.sampling.sampler.capture.enter(module, args, kwargs, call.frame)
             follower.order.setdefault(self.name, len(follower.order))
         elif follower.gating and self.selected and torch.is_grad_enabled() and not _torch.may_be_recomputed():
             call.is_gated = True
@@ -109,8 +111,8 @@ class ModuleWatch(Attachment):
 
     def leave(self, frame: FrameType, result: Any) -> Any:
         follower = self._follower
-        if follower.sampler is not None:
-            follower.sampler.capture.leave(frame, result)
+        if follower.sampling.sampler is not None:
+            follower.sampling.sampler.capture.leave(frame, result)
         return follower.running.leave(frame, result)
 
     def finish(self, call: WatchedCall, result: Any) -> Any:
@@ -158,7 +160,7 @@ class ModuleWatch(Attachment):
         follower, module = self._follower, self.module()
         if follower.is_paused() or module is None or muted.depth:
             return 0
-        follower.compiled = True
+        follower.attachments.compiled = True
         if kind in ("forward", "activation") and _torch.graph_task() != -1:
             return 0  # a recomputation
         if kind == "forward":

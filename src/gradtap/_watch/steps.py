@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradtap import _torch
+from gradtap._analysis.outliers import SPIKE
 from gradtap._calls import loop
 from gradtap._calls.feeds import Args, Kwargs
 from gradtap._calls.names import Model
@@ -53,7 +54,7 @@ class WatchOptions:
     raises: bool = False
     log: Log | None = None
     step: int | None = None
-    spike: float = 10
+    spike: float = SPIKE
     replay: ReplayMode = "safe"
     from_start: bool = False  # it is opened before the program begins, and so before any trainer
 
@@ -242,10 +243,10 @@ class Steps(Follower):
     def _meet(self, optimizer: Optimizer, made: bool) -> None:
         if made:
             self.libraries.wrap_loaded()
-            self.look_again()  # it may be for a layer that was just attached
+            self.attachments.look_again()  # it may be for a layer that was just attached
         track = self.tracks.meet(optimizer, made=made)
         if track is not None and track.index is None:  # it may hold parameters besides the model's
-            self.forget_weights()
+            self.attachments.forget_weights()
 
     def before_update(self, step: loop.RunningStep) -> None:
         if not self.paused:
@@ -289,7 +290,7 @@ class Steps(Follower):
                 if (shard := shards[name]) is not None:
                     sample.rows.append(Row(name, "update", name.rpartition(".")[2], [change.reading], 1, shard, change))
             self._finish(sample)
-        self.refresh_compiled()
+        self.attachments.refresh_compiled()
 
     def gradients_divided(self, divisor: float) -> None:
         """By a pipeline's schedule, which has also reduced them by now."""
@@ -303,20 +304,22 @@ class Steps(Follower):
         own = self.tracks.parameters_of(track, update.optimizer)
         if own != track.own:  # the optimizer was given more, perhaps of a layer that was attached
             track.own = own
-            if not own <= self.weights().ids:
-                self.look_again()
+            if not own <= self.attachments.weights().ids:
+                self.attachments.look_again()
         return own
 
     def _held(self, own: set[int] | None, update: Update | None) -> Held:
         engine = update and update.engine
-        return self.weights().with_gradients(set() if engine and _torch.engine_swaps(engine) else own, engine)
+        return self.attachments.weights().with_gradients(
+            set() if engine and _torch.engine_swaps(engine) else own, engine
+        )
 
     def _take_step(self, track: Track, update: Update | None, pending: Pending) -> SampledStep | None:
         """Before the update is applied. It returns the step's rows, if it is sampled."""
         number = self.tracks.next_step(track) if pending.step is None else pending.step
         is_sampled = number % self._every == 0
         own = None if update is None else self._own(track, update)
-        self.release_sampler()
+        self.sampling.release()
         with _torch.unseen():
             passes, held = pending if own is None else pending.of(own), self._held(own, update)
             readout = Readout(self.meter, passes, held, own, update, sampled=is_sampled)
@@ -352,7 +355,7 @@ class Steps(Follower):
 
     def _is_held(self, names: list[str]) -> bool:
         """Whether an optimizer has any of these parameters, and so is going to apply their gradients."""
-        parameters, held = self.weights().parameters, set(map(id, self.tracks.held_parameters()))
+        parameters, held = self.attachments.weights().parameters, set(map(id, self.tracks.held_parameters()))
         return any(id(parameters.get(name)) in held for name in names)
 
     def _activations(self, sample: SampledStep | None) -> dict[str, float]:

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Literal
 
+from gradtap._analysis.outliers import SPIKE
 from gradtap._calls.names import Model
 from gradtap._calls.selectors import Where
 from gradtap._calls.session import Session
@@ -21,7 +22,7 @@ WATCHING: list["Steps"] = []
 def _stop_in_child() -> None:
     for steps in WATCHING:  # a data loader's worker inherits the hooks and the open file
         steps.paused = True
-        steps.stop_sampling()
+        steps.sampling.stop()
         steps.writer.close()  # else its lock would outlive the parent
 
 
@@ -38,7 +39,7 @@ def watch(
     on_nonfinite: Literal["continue", "raise"] = "continue",
     log: "Log | None" = None,
     step: int | None = None,
-    spike: float = 10,
+    spike: float = SPIKE,
     replay: Literal["safe", "always", "never"] = "safe",
 ) -> "Watch":
     """Record a training run in a folder, until the watch is closed.
