@@ -4,7 +4,6 @@ import sys
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gradtap import _torch
@@ -20,8 +19,6 @@ from gradtap._diagnose.loop.weights import Rounding
 from gradtap._ops import kinds
 from gradtap._ops.event import OpEvent
 from gradtap._torch.tensor_table import TensorTable
-
-_HALF = (torch.float16, torch.bfloat16)
 
 
 class Handling(Observer, loop.LoopListener):
@@ -70,8 +67,8 @@ class Handling(Observer, loop.LoopListener):
         if event.op is not None or not event.inputs:
             return
         first = event.inputs[0]
-        if isinstance(first, nn.Parameter) and event.kind in kinds.CASTS and event.outputs[0].dtype in _HALF:
-            if first.dtype not in _HALF and scope.current_call is None:
+        if isinstance(first, nn.Parameter) and event.kind in kinds.CASTS and event.outputs[0].dtype in _torch.HALF:
+            if first.dtype not in _torch.HALF and scope.current_call is None:
                 self._rounding.cast_at = self._context.locate(scope)
         if self._accounts.parameter_of:
             self._follow_gradients(scope, event)

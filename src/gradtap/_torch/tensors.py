@@ -19,6 +19,8 @@ negate_each = private("_foreach_neg_")
 _unwrap = private("_C._functorch.get_unwrapped")
 _is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor")
 
+HALF = (torch.float16, torch.bfloat16)
+
 
 def unwrapped(tensor: Tensor) -> Iterator[Tensor]:
     """The tensor, and what it wraps at each level of `torch.func` transforms."""
@@ -128,4 +130,4 @@ def shape(tensor: Tensor) -> tuple[int, ...]:
 
 def widened(tensor: Tensor) -> Tensor:
     """In float32 at least: half precision can't hold a quotient by a small number."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.dtype in HALF else tensor

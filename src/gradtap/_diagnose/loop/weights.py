@@ -29,7 +29,6 @@ _WEIGHTS = 4  # of an optimizer that are looked at in every step
 _MOST_STEPS = 128
 _TIME_TO_RECOVER = 30  # steps
 _LARGE_UPDATE = 0.1  # of the weights' own size
-_HALF = (torch.float16, torch.bfloat16)
 _Losses = list[tuple[Fetched, Fetched | None]]  # each with its scale
 
 
@@ -37,6 +36,13 @@ def _is_readable(parameter: Tensor) -> bool:
     if nn.parameter.is_lazy(parameter) or not (_torch.is_ordinary(parameter) and parameter.is_leaf):
         return False
     return parameter.is_floating_point() and parameter.is_contiguous() and parameter.numel() > 0
+
+
+def _trained(known: KnownOptimizer) -> list[Tensor]:
+    """Its parameters that have a gradient now, and whose entries can be read."""
+    return [
+        parameter for parameter in known.live_parameters() if _is_readable(parameter) and parameter.grad is not None
+    ]
 
 
 def _some_entries(tensor: Tensor) -> Tensor:
@@ -87,20 +93,21 @@ class Updates(loop.LoopListener):
         if not losses:
             return
         with _torch.unseen():
-            self._add_point(known, losses, lambda: [p for p in known.live_parameters() if p.grad is not None])
+            self._add_point(known, losses, lambda: _trained(known))
 
     def before_pass(self, backward: _torch.RunningPass) -> None:
         training = self._training
         if self._accounts.ever_updated and backward.accumulates and not training.optimizers:
             with _torch.unseen():
                 if (loss := backward.loss()) is not None:
-                    self._add_point(
-                        training.by_hand, [(training.meter.fetch(loss), None)], self._accounts.updated_by_hand
-                    )
+                    self._add_point(training.by_hand, [(training.meter.fetch(loss), None)], self._trained_by_hand)
+
+    def _trained_by_hand(self) -> list[Tensor]:
+        return list(filter(_is_readable, self._accounts.updated_by_hand()))
 
     def _add_point(self, known: KnownOptimizer, losses: _Losses, trained: Callable[[], list[Tensor]]) -> None:
         if known not in self._courses:
-            readable = list(filter(_is_readable, trained()))
+            readable = trained()
             chosen = spread([p for p in readable if p.dim() > 1] or readable, _WEIGHTS)
             self._courses[known] = _Course(list(map(weakref.ref, chosen)))
         course, meter = self._courses[known], self._training.meter
@@ -243,9 +250,8 @@ class Rounding(loop.LoopListener):
 
     def _start(self, known: KnownOptimizer, rate: float) -> _Start:
         with _torch.unseen():
-            trained = [p for p in known.live_parameters() if _is_readable(p) and p.grad is not None]
-            trained = [p for p in trained if p.grad is not None and _torch.is_ordinary(p.grad)]
-            chosen = [p for p in trained if p.dtype in _HALF] or spread(trained, 2 * _WEIGHTS)
+            trained = [p for p in _trained(known) if p.grad is not None and _torch.is_ordinary(p.grad)]
+            chosen = [p for p in trained if p.dtype in _torch.HALF] or spread(trained, 2 * _WEIGHTS)
             entries = [(weakref.ref(p), _some_entries(p).clone(), _some_entries(p.grad).ne(0)) for p in chosen]  # type: ignore[arg-type]
         return _Start(known.steps, rate, entries)
 
@@ -270,7 +276,7 @@ class Rounding(loop.LoopListener):
                 if own_asked >= 8 and own_still >= 0.95 * own_asked:
                     stuck.append(parameter)
                 still, asked = still + own_still, asked + own_asked
-        is_half = any(parameter.dtype in _HALF for parameter in stuck)
+        is_half = any(parameter.dtype in _torch.HALF for parameter in stuck)
         if not stuck or not (is_half or still == asked):  # one float32 layer that stands still has a tiny gradient
             return None
         names, dtype = self._training.names_of(stuck), stats.dtype_name(stuck[0].dtype)
