@@ -6,8 +6,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import torch
-
 from gradtap import _torch
 from gradtap._calls import source
 from gradtap._calls.names import Names
@@ -30,12 +28,12 @@ class _Shielded(_torch.unseen):
     __slots__ = ("context",)
     context: "Context"
 
-    def __exit__(self, *error: object) -> Any:
-        super().__exit__(*error)
-        if not isinstance(error[1], Exception) or self.context.on_failure is None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> Any:
+        _torch.unseen.__exit__(self, kind, error, traceback)
+        if not isinstance(error, Exception) or self.context.on_failure is None:
             return False
         self.context.active = False
-        self.context.on_failure(error[1])
+        self.context.on_failure(error)
         return True
 
 
@@ -102,7 +100,7 @@ class Context:
         """Where the running code belongs; None if it is not followed, as in another thread or a tensor's hook."""
         if not self.active or muted.depth:
             return None
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]  # it would record gradtap's own ops
+        if _torch.is_jit_tracing():  # it would record gradtap's own ops
             return None
         if _torch.runs_without_values():
             self.note(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradtap import _torch
 from gradtap._measure import stats
-from gradtap._measure.meter import Fetched, Meter, Reading, in_one_pass, on_host
+from gradtap._measure.meter import Fetched, Meter, Reading, each_in_one_pass, on_host
 
 # Weights with no more entries than this in all are copied whole.
 WHOLE_ON_HOST, WHOLE_ON_DEVICE = 1 << 22, 1 << 18
@@ -50,14 +50,10 @@ class Changes:
 
     def measure(self, weights: dict[str, Tensor]) -> Iterator[tuple[str, Change]]:
         """`weights` are looked up anew, since a step may put other tensors in their place."""
-        readings: dict[str, Reading | None] = {}
-        remaining = {}
-        for name, old in self._before.items():
-            new = self._subset(name, weights[name])
-            if new.shape == old.shape:
-                readings[name] = in_one_pass(new, old) if on_host(new) else None
-                if readings[name] is None:
-                    remaining[name] = new, old
+        pairs = {name: (self._subset(name, weights[name]), old) for name, old in self._before.items()}
+        pairs = {name: (new, old) for name, (new, old) in pairs.items() if new.shape == old.shape}
+        readings = dict(zip(pairs, each_in_one_pass(list(pairs.values())), strict=True))
+        remaining = {name: pair for name, pair in pairs.items() if readings[name] is None}
         if remaining:
             news, olds = map(list, zip(*remaining.values(), strict=True))
             if all(type(old) is Tensor and old.layout is torch.strided for old in olds):

@@ -114,7 +114,7 @@ class Meter:
         """None for a tensor whose values can't be read, as on the meta device."""
         if tensor.is_meta:
             return None
-        if self._picks_entries and on_host(tensor) and (quick := in_one_pass(tensor)) is not None:
+        if self._picks_entries and on_host(tensor) and (quick := _in_one_pass(tensor)) is not None:
             return quick
         if tensor.requires_grad:
             tensor = tensor.detach()
@@ -129,9 +129,12 @@ class Meter:
 
     def measure_all(self, tensors: Sequence[Tensor]) -> list[Reading | None]:
         """As `measure_real` of each, with fewer copies."""
+        quick = (
+            each_in_one_pass([(tensor, None) for tensor in tensors]) if self._picks_entries else [None] * len(tensors)
+        )
         self._is_steady = True
         try:
-            return [self.measure_real(tensor) for tensor in tensors]
+            return [reading or self.measure_real(tensor) for reading, tensor in zip(quick, tensors, strict=True)]
         finally:
             self._is_steady = False
             self._measure_pieces(leaving=0)
@@ -317,13 +320,32 @@ def _in_one_transfer(groups: list[list[Tensor]]) -> tuple[Array, list[int]]:
     return transfer(torch.cat([part.to(widest) for part in joined])), starts
 
 
-def in_one_pass(tensor: Tensor, base: Tensor | None = None) -> Reading | None:
-    """A reading of `tensor - base`, if the kernel can give it."""
+def _in_one_pass(tensor: Tensor) -> Reading | None:
+    """A reading, if the kernel can give it."""
     stride = _stride(numel := tensor.numel())
-    found = moments.of(tensor, base, stride)
-    if found is None or (measured := stats.from_moments(found, numel)) is None:
+    found = moments.of(tensor, None, stride)
+    if (
+        found is None
+        or (measured := stats.from_sums(numel, found.total, found.squares, found.peak, found.zeros)) is None
+    ):
         return None
     return Reading.complete(measured, found.sample(-(-numel // stride)))
+
+
+def each_in_one_pass(pairs: Sequence[tuple[Tensor, Tensor | None]]) -> list[Reading | None]:
+    """For each tensor and base, a reading of their difference, or of the tensor alone, if the kernel can give it."""
+    spans = {
+        place: span
+        for place, (tensor, base) in enumerate(pairs)
+        if on_host(tensor) and (span := moments.span(tensor, base, _stride(tensor.numel())))
+    }
+    found = moments.of_each(list(spans.values()))
+    sums = found[["total", "squares", "peak", "zeros"]].tolist()
+    readings: list[Reading | None] = [None] * len(pairs)
+    for (place, (_, _, numel, stride)), numbers, sample in zip(spans.items(), sums, found["entries"], strict=True):
+        if (measured := stats.from_sums(numel, *numbers)) is not None:
+            readings[place] = Reading.complete(measured, sample[: -(-numel // stride)])
+    return readings
 
 
 def transfer(tensor: Tensor) -> Array:

@@ -1,5 +1,6 @@
 /* All that the statistics of float32 entries need, in one pass. Torch takes five, and a call for each.
- * It uses the vector types of GCC and Clang. Each lane is a sum of its own, so every CPU gives the same bits. */
+ * It uses the vector types of GCC and Clang. Each lane is a sum of its own, and a long tensor is cut into parts by its
+ * length alone, so every CPU and every number of threads gives the same bits. */
 
 #include <stdint.h>
 #include <string.h>
@@ -7,6 +8,8 @@
 #define WIDTH 4 /* of a vector, as on every CPU; two are summed side by side */
 #define LANES (2 * WIDTH)
 #define BLOCK (LANES * 64) /* entries that are summed in float32 before the sums move to doubles */
+#define LEAST_PART (BLOCK * 64)
+#define MOST_PARTS 256
 #define SAMPLE 256
 
 #if defined(__x86_64__) && defined(__GLIBC__) && __has_attribute(target_clones)
@@ -18,10 +21,34 @@
 typedef float Floats __attribute__((vector_size(sizeof(float) * WIDTH)));
 
 typedef struct {
-    double total, squares, peak, base_squares;
+    double total, squares;
+    int64_t zeros;
+    int32_t peak; /* the bits of a magnitude. They sort as magnitudes do, with NaN on top. */
+} Sums;
+
+typedef struct {
+    double total, squares, peak;
     int64_t zeros;
     float sample[SAMPLE];
 } Moments;
+
+typedef struct {
+    const float *values, *base;
+    int64_t count, part_size, parts;
+    Sums *found; /* by part */
+} Job;
+
+/* Of the OpenMP runtime that torch uses. Threads of our own would compete with its threads, which wait by spinning. */
+static struct {
+    void (*parallel)(void (*work)(void *), void *job, unsigned threads, unsigned flags);
+    int (*thread_number)(void), (*thread_count)(void);
+} openmp;
+
+void use_openmp(void *parallel, void *thread_number, void *thread_count) {
+    openmp.parallel = parallel;
+    openmp.thread_number = thread_number;
+    openmp.thread_count = thread_count;
+}
 
 static inline void fetch_ahead(const float *place) { /* past the end too, where it does nothing */
     __builtin_prefetch((const void *)((uintptr_t)place + BLOCK * sizeof(float)));
@@ -29,9 +56,9 @@ static inline void fetch_ahead(const float *place) { /* past the end too, where 
 
 /* `count` is a multiple of LANES, and at most BLOCK. */
 static inline __attribute__((always_inline)) void add_block(
-    Moments *found, int32_t *peak, const float *values, const float *base, int count
+    Sums *found, const float *values, const float *base, int count
 ) {
-    Floats total[2] = {0}, squares[2] = {0}, base_squares[2] = {0};
+    Floats total[2] = {0}, squares[2] = {0};
     float changes[BLOCK];
     for (int row = 0; row < count; row += LANES) {
         fetch_ahead(values + row);
@@ -43,65 +70,108 @@ static inline __attribute__((always_inline)) void add_block(
             if (base) {
                 memcpy(&old, base + i, sizeof old);
                 x -= old;
-                base_squares[half] += old * old;
                 memcpy(changes + i, &x, sizeof x);
             }
             total[half] += x;
             squares[half] += x * x;
         }
     }
-    int32_t largest = *peak, zeros = 0;
+    int32_t largest = found->peak, zeros = 0;
     for (int i = 0; i < count; i++) {
         int32_t bits;
         memcpy(&bits, (base ? changes : values) + i, sizeof bits);
-        bits &= INT32_MAX; /* these sort as magnitudes do, with NaN on top */
+        bits &= INT32_MAX;
         largest = bits > largest ? bits : largest;
         zeros += bits == 0;
     }
-    *peak = largest;
+    found->peak = largest;
     found->zeros += zeros;
     for (int lane = 0; lane < WIDTH; lane++) {
         found->total += total[0][lane] + total[1][lane];
         found->squares += squares[0][lane] + squares[1][lane];
-        found->base_squares += base_squares[0][lane] + base_squares[1][lane];
     }
 }
 
 /* Clang exports no function that it clones. */
-FOR_EACH_CPU static Moments scan(const float *values, const float *base, int64_t count) {
-    Moments found = {0};
-    int32_t peak = 0;
+FOR_EACH_CPU static Sums scan(const float *values, const float *base, int64_t count) {
+    Sums found = {0};
     const int64_t whole = count - count % LANES;
     for (int64_t start = 0; start < whole; start += BLOCK) {
         const int size = whole - start < BLOCK ? (int)(whole - start) : BLOCK;
         if (base)
-            add_block(&found, &peak, values + start, base + start, size);
+            add_block(&found, values + start, base + start, size);
         else
-            add_block(&found, &peak, values + start, NULL, size);
+            add_block(&found, values + start, NULL, size);
     }
     if (whole < count) { /* the rest, padded with zeros */
         float rest[LANES] = {0}, base_rest[LANES] = {0};
         memcpy(rest, values + whole, (count - whole) * sizeof(float));
         if (base) memcpy(base_rest, base + whole, (count - whole) * sizeof(float));
-        add_block(&found, &peak, rest, base_rest, LANES);
+        add_block(&found, rest, base_rest, LANES);
         found.zeros -= whole + LANES - count;
     }
-    float largest;
-    memcpy(&largest, &peak, sizeof largest);
-    found.peak = largest;
+    return found;
+}
+
+static void scan_parts(const Job *job, int64_t first, int64_t end) {
+    for (int64_t part = first; part < end; part++) {
+        const int64_t start = part * job->part_size, left = job->count - start;
+        const float *base = job->base ? job->base + start : NULL;
+        job->found[part] = scan(job->values + start, base, left < job->part_size ? left : job->part_size);
+    }
+}
+
+/* Torch divides a tensor among its threads in the same order, so each finds its share in its own cache. */
+static void scan_own_share(void *shared) {
+    const Job *job = shared;
+    const int64_t thread = openmp.thread_number(), threads = openmp.thread_count();
+    scan_parts(job, job->parts * thread / threads, job->parts * (thread + 1) / threads);
+}
+
+static Sums scan_together(const float *values, const float *base, int64_t count, int threads) {
+    if (count < 4 * LEAST_PART) return scan(values, base, count);
+    Sums of_parts[MOST_PARTS], found = {0};
+    const int64_t part_size = (count / (MOST_PARTS * LEAST_PART) + 1) * LEAST_PART;
+    Job job = {values, base, count, part_size, (count + part_size - 1) / part_size, of_parts};
+    if (threads > 1 && openmp.parallel)
+        openmp.parallel(scan_own_share, &job, threads, 0);
+    else
+        scan_parts(&job, 0, job.parts);
+    for (const Sums *part = of_parts; part < of_parts + job.parts; part++) {
+        found.total += part->total;
+        found.squares += part->squares;
+        found.zeros += part->zeros;
+        found.peak = part->peak > found.peak ? part->peak : found.peak;
+    }
     return found;
 }
 
 /* Of `values - base`, or of `values` if `base` is null. The sample has every `stride`th entry, if that is not 0. */
-Moments moments(const float *values, const float *base, int64_t count, int64_t stride) {
-    Moments found = scan(values, base, count);
+static void measure(
+    Moments *found, const float *values, const float *base, int64_t count, int64_t stride, int threads
+) {
+    const Sums sums = scan_together(values, base, count, threads);
+    float peak;
+    memcpy(&peak, &sums.peak, sizeof peak);
+    found->total = sums.total;
+    found->squares = sums.squares;
+    found->peak = peak;
+    found->zeros = sums.zeros;
     for (int64_t i = 0; stride && i < SAMPLE && i * stride < count; i++)
-        found.sample[i] = values[i * stride] - (base ? base[i * stride] : 0);
+        found->sample[i] = values[i * stride] - (base ? base[i * stride] : 0);
+}
+
+Moments moments(const float *values, const float *base, int64_t count, int64_t stride, int threads) {
+    Moments found = {0};
+    measure(&found, values, base, count, stride, threads);
     return found;
 }
 
-/* `spans` has an address and a count for each norm. */
-void norms(const int64_t *spans, int64_t count, double *found) {
-    for (int64_t i = 0; i < count; i++)
-        found[i] = __builtin_sqrt(scan((const float *)(intptr_t)spans[2 * i], NULL, spans[2 * i + 1]).squares);
+/* Each of `spans` is the first four arguments of `moments`. */
+void moments_of_each(const int64_t (*spans)[4], int64_t count, Moments *found, int threads) {
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t *span = spans[i];
+        const float *values = (const float *)(intptr_t)span[0], *base = (const float *)(intptr_t)span[1];
+        measure(found + i, values, base, span[2], span[3], threads);
+    }
 }

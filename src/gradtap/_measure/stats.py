@@ -48,10 +48,6 @@ def of(tensor: Tensor) -> Stats:
     return stats
 
 
-def from_moments(found: moments.Moments, numel: int, dtype: str = "float32") -> Stats | None:
-    return _from_sums(numel, found.total, found.squares, found.peak, found.zeros, dtype)
-
-
 def small_array(tensor: Tensor) -> numpy.ndarray | None:
     if type(tensor) is Tensor and 1 < tensor.numel() <= SMALL:
         return _torch.as_array(tensor)
@@ -60,7 +56,7 @@ def small_array(tensor: Tensor) -> numpy.ndarray | None:
 
 def _measure_quickly(tensor: Tensor, dtype: str) -> Stats | None:
     if (found := moments.of(tensor)) is not None:
-        return from_moments(found, tensor.numel(), dtype)
+        return from_sums(tensor.numel(), found.total, found.squares, found.peak, found.zeros, dtype)
     if (array := small_array(tensor)) is None:
         return None
     peak = max(array.item(array.argmax()), -array.item(array.argmin()))  # several times as quick as max and min
@@ -68,11 +64,17 @@ def _measure_quickly(tensor: Tensor, dtype: str) -> Stats | None:
         return None
     numel = len(array)
     zeros = numel - int(numpy.count_nonzero(array.astype(bool)))
-    return _from_sums(numel, float(array.dot(_ONES[:numel])), float(array.dot(array)), peak, zeros, dtype)
+    return from_sums(numel, float(array.dot(_ONES[:numel])), float(array.dot(array)), peak, zeros, dtype)
 
 
-def _from_sums(
-    numel: int, total: float, squares: float, peak: float, zeros: int, dtype: str, summed: torch.dtype = torch.float32
+def from_sums(
+    numel: int,
+    total: float,
+    squares: float,
+    peak: float,
+    zeros: int,
+    dtype: str = "float32",
+    summed: torch.dtype = torch.float32,
 ) -> Stats | None:
     """None where `summed` can't hold the squares, at a NaN, and where a large mean would cancel the variance."""
     if numel < 2:
@@ -202,7 +204,7 @@ def _measure_flat(values: Tensor, dtype: str) -> Stats:
         zeros = 0
         if low <= 0 <= high:
             zeros = numel - count_nonzero(values)
-        if (found := _from_sums(numel, total, squares, peak, zeros, dtype, values.dtype)) is not None:
+        if (found := from_sums(numel, total, squares, peak, zeros, dtype, values.dtype)) is not None:
             return found
     return _measure_exactly(values, dtype)
 

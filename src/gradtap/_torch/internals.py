@@ -1,5 +1,6 @@
 """Private PyTorch names, each looked up once, and the guard for gradtap's own tensor code."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable
@@ -56,6 +57,7 @@ def private(path: str) -> Any:
 next_sequence_number: Callable[[], int] = private("_C._autograd._get_sequence_nr")
 graph_task: Callable[[], int] = private("_C._current_graph_task_id")  # -1 outside a backward
 in_transform: Callable[[], bool] = private("_C._are_functorch_transforms_active")
+is_jit_tracing: Callable[[], bool] = private("_C._is_tracing")
 _any_autocast: Callable[[], bool] = private("_C._is_any_autocast_enabled")
 _no_torch_function = private("_C.DisableTorchFunction")
 _no_autocast = private("_C._DisableAutocast")
@@ -71,6 +73,15 @@ with_torch_function: Callable[[], Any] = private("_C._EnableTorchFunction")  # l
 TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
 
 
+def openmp_functions(*names: str) -> list[ctypes.c_void_p]:
+    """Their addresses in the OpenMP runtime that torch is linked to. None at all if it has no such runtime."""
+    try:
+        linked = ctypes.CDLL(torch._C.__file__)
+        return [ctypes.cast(linked[name], ctypes.c_void_p) for name in names]
+    except (OSError, AttributeError):
+        return []
+
+
 def any_autocast() -> bool:
     return _any_autocast() or torch.is_autocast_enabled("mps")  # torch's own list lacks it
 
@@ -78,24 +89,31 @@ def any_autocast() -> bool:
 class unseen:
     """Runs gradtap's own tensor code out of sight of every mode, autocast and (unless `grad`) autograd."""
 
-    __slots__ = ("_grad", "_guards", "_was_grad")
+    __slots__ = ("_grad", "_guard", "_more_guards", "_was_grad")
 
     def __init__(self, *, grad: bool = False) -> None:
         self._grad = grad
 
     def __enter__(self) -> None:
-        self._guards = [_no_torch_function()]
-        if any_autocast():
-            self._guards.append(_no_autocast())
-        if _dispatch_modes():  # selective checkpointing counts the ops that its mode sees
-            self._guards.append(_no_dispatch_modes())
-        for guard in self._guards:
-            guard.__enter__()
+        self._guard = _no_torch_function()
+        self._guard.__enter__()
+        self._more_guards: list[Any] | None = None
+        if any_autocast() or _dispatch_modes():
+            self._enter_more_guards()
         self._was_grad = torch.is_grad_enabled()
-        if not self._grad:
+        if self._was_grad and not self._grad:
             _set_grad_enabled(False)
 
-    def __exit__(self, *error: object) -> None:
-        _set_grad_enabled(self._was_grad)
-        while self._guards:
-            self._guards.pop().__exit__(None, None, None)
+    def _enter_more_guards(self) -> None:
+        self._more_guards = [_no_autocast()] if any_autocast() else []
+        if _dispatch_modes():  # selective checkpointing counts the ops that its mode sees
+            self._more_guards.append(_no_dispatch_modes())
+        for guard in self._more_guards:
+            guard.__enter__()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if torch.is_grad_enabled() is not self._was_grad:
+            _set_grad_enabled(self._was_grad)
+        while self._more_guards:
+            self._more_guards.pop().__exit__(None, None, None)
+        self._guard.__exit__(None, None, None)
