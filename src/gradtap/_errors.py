@@ -23,13 +23,13 @@ class GradtapWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn at the nearest line outside gradtap.
+    """Warn at the nearest line outside gradtap and torch, whose hooks run much of gradtap.
 
     `-W error` is about the program's own code, and must not stop a training that runs without gradtap. So the warning
     is raised only where a filter asks for that by its class.
     """
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("gradtap."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("gradtap.", "torch.")):
         frame, level = frame.f_back, level + 1
     try:
         warnings.warn(message, GradtapWarning, stacklevel=level)
