@@ -25,9 +25,9 @@ def walk(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
         name, module = pending.pop()
         module = _torch.unwrapped_module(module)
         yield name, module
-        if id(module) not in opened:
+        if id(module) not in opened and (children := _torch.children(module)):
             opened.add(id(module))
-            pending.extend((join(name, key), child) for key, child in reversed(_torch.children(module).items()))
+            pending += [(join(name, key), child) for key, child in reversed(children.items())]
 
 
 def _roots(model: Model) -> dict[str, nn.Module]:
@@ -60,17 +60,19 @@ class Names:
             self.aliases.extend(walk(root, prefix))
         for name, module in self.aliases:
             self._names.setdefault(module, name)
-        self._members = weakref.WeakSet(self._names)  # of the roots, when they were last walked
+        self._members = set(map(weakref.ref, self._names))  # of the roots, when they were last walked
 
     def refresh(self) -> None:
         """Name the modules that were attached since, and forget those that were replaced or taken out."""
-        before, self._members = self._members, weakref.WeakSet()
+        before, self._members = self._members, set()
         for prefix, root in self.roots().items():
             for name, module in walk(root, prefix):
-                self._members.add(module)
-                self._names.setdefault(module, name)
-        for module in before - self._members:
-            self._names.pop(module, None)
+                self._members.add(reference := weakref.ref(module))
+                if reference not in before:
+                    self._names.setdefault(module, name)
+        for reference in before - self._members:
+            if (gone := reference()) is not None:
+                self._names.pop(gone, None)
 
     def get(self, module: nn.Module) -> str | None:
         return self._names.get(module)
@@ -96,6 +98,11 @@ class Names:
 
     def modules(self) -> list[tuple[str, nn.Module]]:
         return [(name, module) for module, name in self._names.items()]
+
+    def unnamed_parameters(self) -> list[Tensor]:
+        """Quicker than `parameters`. A shared one comes more than once."""
+        owned = [parameter for module in self._names for parameter in _torch.own_tensors(module)[0].values()]
+        return [parameter for parameter in owned if parameter is not None]
 
     def parameters(self) -> dict[str, Tensor]:
         """Each parameter once, under its first name."""

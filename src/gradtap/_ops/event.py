@@ -8,6 +8,8 @@ from torch import Tensor
 from gradtap._ops.spellings import Spelling
 from gradtap._records import Site
 
+_SEQUENCES = (list, tuple)
+
 
 def flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors among a torch function's arguments, in order."""
@@ -15,7 +17,7 @@ def flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple) and value:
+        elif isinstance(value, _SEQUENCES) and value:
             # A long list of numbers, as for torch.tensor, is data and not worth a search.
             if len(value) < 64 or isinstance(value[0], Tensor | list | tuple):
                 found.extend(flatten(tuple(value), {}))

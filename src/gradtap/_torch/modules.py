@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def children(module: nn.Module) -> dict[str, nn.Module]:
@@ -39,11 +40,14 @@ def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def wrapped(module: nn.Module) -> nn.Module | None:
     """The module inside a DDP, DeepSpeed, compile, checkpoint or FSDP wrapper."""
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(module, _PARALLEL):
         return module.module
     if type(module).__name__ == "DeepSpeedEngine":
         return module._modules.get("module")
-    return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    for name in _WRAPPED:
+        if name in module._modules:
+            return module._modules[name]
+    return None
 
 
 def unwrapped_module(module: nn.Module) -> nn.Module:

@@ -19,6 +19,7 @@ negate_each = private("_foreach_neg_")
 _unwrap = private("_C._functorch.get_unwrapped")
 _is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor")
 
+_PLAIN = (Tensor, nn.Parameter)
 HALF = (torch.float16, torch.bfloat16)
 
 
@@ -51,8 +52,8 @@ def is_symbolic(tensor: Tensor) -> bool:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether it is plain strided memory that can be read and aliased."""
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return plain and not (tensor.is_nested or tensor.is_meta or is_functorch(tensor))
+    plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
+    return plain and not (tensor.is_nested or tensor.is_meta or _is_wrapped(tensor) or _is_batched(tensor))
 
 
 def is_wrapper(tensor: Tensor) -> bool:

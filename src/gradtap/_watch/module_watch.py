@@ -91,7 +91,7 @@ class ModuleWatch(Attachment):
         self._was_outermost = True
         if learning and _torch.graph_task() != -1:  # a checkpoint around the model recomputes it
             follower.in_backward()
-        elif learning and not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        elif learning and not _torch.is_jit_tracing():
             call.forward = follower.begin_forward(self.name, module, args, kwargs)
         elif _torch.in_function_forward():
             follower.begin()

@@ -16,7 +16,7 @@ from gradtap._watch.pending import Relu, Rows
 from gradtap._watch.tracks import Track
 
 _SIDES = {"input": -1, "activation": 0, "grad_output": 1, "grad_input": 2, "tap": 3}
-_ROWS_AT_ONCE = 64  # so that the arrays stay in the cache
+_ROWS_AT_ONCE = 128  # so that the arrays stay in the cache
 
 
 @dataclass(slots=True)
@@ -135,18 +135,25 @@ def _histograms(rows: list[Row]) -> list[list[int]]:
     if not readings:
         return [[] for _ in rows]
     lengths = numpy.array([len(reading.picked) for reading in readings])
+    powers = numpy.concatenate([reading.picked for reading in readings])
     with numpy.errstate(all="ignore"):
         # `log` is several times as quick as `log10`. The nudge keeps a power of ten in its own bin.
-        powers = numpy.log(numpy.abs(numpy.concatenate([reading.picked for reading in readings]))) * math.log10(math.e)
+        numpy.log(numpy.abs(powers, out=powers), out=powers)
+        powers *= math.log10(math.e)
         powers += (numpy.log10([rows[index].factor for index in owners]) + 1e-5).astype(powers.dtype).repeat(lengths)
-    known = numpy.isfinite(numpy.floor(powers, out=powers))
-    powers[~known] = 0
-    low = int(powers.min())
-    width = int(powers.max()) - low + 1
-    # One `bincount` serves all rows: each has its own `width` bins.
-    bins = powers.astype(numpy.int64) + numpy.array([index * width - low for index in owners]).repeat(lengths)
-    weights = (numpy.array([reading.stands_for for reading in readings]) / lengths).repeat(lengths) * known
-    table = numpy.bincount(bins, weights, len(rows) * width).reshape(-1, width).round()
+    unknown = ~numpy.isfinite(numpy.floor(powers, out=powers))
+    powers[unknown] = 0
+    low, high = int(powers.min()), int(powers.max())
+    powers[unknown] = high + 1  # a bin that is dropped
+    width = high - low + 1
+    # One `bincount` serves all readings: each has its own bins.
+    bins = powers.astype(numpy.int64)
+    bins += (numpy.arange(len(readings)) * (width + 1) - low).repeat(lengths)
+    by_reading = numpy.bincount(bins, minlength=len(readings) * (width + 1)).reshape(-1, width + 1)[:, :width]
+    weights = numpy.array([reading.stands_for for reading in readings]) / lengths
+    table = numpy.zeros((len(rows), width))
+    numpy.add.at(table, owners, by_reading * weights[:, None])
+    table = table.round()
     starts, ends = (table > 0).argmax(1).tolist(), (width - (table[:, ::-1] > 0).argmax(1)).tolist()
     counts = table.astype(numpy.int64).tolist()
     return [

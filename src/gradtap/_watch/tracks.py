@@ -109,11 +109,11 @@ class Tracks:
             self._leaves.update(map(id, _torch.leaves_behind(backward.roots)))
 
     def _model_ids(self) -> set[int]:
-        return set(map(id, self._names.parameters().values()))
+        return set(map(id, self._names.unnamed_parameters()))
 
     def _unheld(self) -> set[int]:
         """The ids of the model's trainable parameters that no known optimizer holds."""
-        trainable = {id(parameter) for parameter in self._names.parameters().values() if parameter.requires_grad}
+        trainable = {id(parameter) for parameter in self._names.unnamed_parameters() if parameter.requires_grad}
         return trainable.difference(*map(_ids, list(self._tracks)))
 
     def _is_looking(self) -> bool:
