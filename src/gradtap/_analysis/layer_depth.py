@@ -84,20 +84,23 @@ class LayerDepth(Depth):
         return None if by_one_normalisation else beyond[0]
 
 
+def _finite_depths(view: View, team: list[int | None]) -> Iterator[tuple[int, LayerDepth]]:
+    has_flowed = False
+    for step, keys in view.sampled_by(team).items():
+        depth = LayerDepth(view.joined_norms(keys), has_flowed=has_flowed)
+        if numpy.isfinite(depth.sizes).all():
+            yield step, depth
+            has_flowed = has_flowed or bool(depth.sizes.all())
+
+
 class SampledDepths(Depths):
     def __init__(self, view: View) -> None:
-        self._by_optimizer: dict[int | None, list[tuple[int, LayerDepth]]] = {}
-        flowed = set()
-        for step, optimizer in view.sampled:
-            depth = LayerDepth(view.norms((step, optimizer)), has_flowed=optimizer in flowed)
-            if numpy.isfinite(depth.sizes).all():
-                self._by_optimizer.setdefault(optimizer, []).append((step, depth))
-                if depth.sizes.all():
-                    flowed.add(optimizer)
+        # Of optimizers that share a backward, each has the rows of only its own layers.
+        self._by_team = [list(_finite_depths(view, team)) for team in view.teams()]
 
     def each(self, find: Callable[[Depth], FindingRecord | None]) -> Iterator[FindingRecord]:
-        """For each optimizer: at the start of the stretch that lasts to the end, or a note of the first that passed."""
-        for depths in self._by_optimizer.values():
+        """For each team: at the start of the stretch that lasts to the end, or a note of the first that passed."""
+        for depths in self._by_team:
             first, current, ended = None, None, 0
             for step, depth in depths:
                 finding = find(depth)

@@ -108,6 +108,20 @@ class View:
                 team.append(optimizer)
         return teams
 
+    def sampled_by(self, team: list[int | None]) -> dict[int, list[Key]]:
+        """By step, the keys of a team's sampled rows. A live run's last step is left out while it lacks some."""
+        found = defaultdict(list)
+        for step, optimizer in self.sampled:
+            if optimizer in team:
+                found[step].append((step, optimizer))
+        sizes = [len(keys) for keys in found.values()]
+        if len(sizes) > 1 and sizes[-1] < min(sizes[:-1]):
+            found.popitem()
+        return dict(found)
+
+    def joined_norms(self, keys: list[Key]) -> SampledRows:
+        return joined([self.norms(key) for key in keys])
+
     def norms(self, key: Key) -> SampledRows:
         """A sampled step's rows with only the column `norm`, which is in memory. A sharded update's is NaN."""
         return self._merged([(header, stored.brief) for header, stored in self._ranks[key]])

@@ -121,10 +121,12 @@ def growing(view: View, earlier: Earlier) -> Iterator[FindingRecord]:
 
 def _grown_most(view: View, optimizer: int | None, began: int) -> str | None:
     """The layer whose gradient has grown most, from the first sampled step to the first one since `began`."""
-    keys = [key for key in view.sampled if key[1] == optimizer]
-    later = (view.norms(key) for key in keys if key[0] >= began)
+    sampled = view.sampled_by(next(team for team in view.teams() if optimizer in team))
+    later = (view.joined_norms(keys) for step, keys in sampled.items() if step >= began)
     after = next((rows for rows in later if numpy.isfinite(rows.columns["norm"]).all()), None)
-    if after is None or keys[0][0] >= began or (before := view.norms(keys[0])).layout is not after.layout:
+    if after is None or min(sampled) >= began:
+        return None
+    if (before := view.joined_norms(sampled[min(sampled)])).layout is not after.layout:
         return None
     old, new = LayerDepth(before), LayerDepth(after)
     if not new.names:
