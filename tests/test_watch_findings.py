@@ -238,6 +238,22 @@ def test_vanishing_as_it_develops(tmp_path):
     assert (only(run, "vanishing").step, only(run, "vanishing").where) == (6, "6")
 
 
+def test_the_depth_is_that_of_all_optimizers_that_share_a_backward(tmp_path):
+    """As with Muon for the matrices between the first and last layers, and AdamW for the rest."""
+    model = deep(nn.Tanh)
+    groups = [[*model[0].parameters(), *model[-1].parameters()], model[1:-1].parameters()]
+    optimizers = [torch.optim.SGD(group, 0.01) for group in groups]
+    loss = changing(lambda m: [m[k].weight.mul_(1e-3) for k in (8, 10)])
+    with gradtap.watch(model, tmp_path, every=3):
+        for step in range(12):
+            model.zero_grad()
+            loss(model, step).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    finding = only(gradtap.load(tmp_path), "vanishing")
+    assert (finding.step, finding.where) == (6, "6")
+
+
 def test_exploding_along_the_depth(tmp_path):
     model = deep(nn.Identity)
     grow = changing(lambda m: [m[0].weight.mul_(3.0**-12), *(layer.weight.mul_(3) for layer in m[2::2])])
@@ -297,3 +313,11 @@ def test_a_nan_affects_the_models_before_the_one_that_it_is_born_in(tmp_path):
         train(both, 6, optimizer, lambda _, step: second(first(batch(step)[0]), gate=float(step < 5)).square().mean())
     spoiled = sum(not parameter.grad.isfinite().all() for parameter in both.parameters())
     assert f"the gradients of {spoiled} parameters: first.weight" in only(gradtap.load(tmp_path), "nonfinite").message
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+def test_the_flat_parameter_behind_fsdps_original_ones_is_not_unused(tmp_path, process_group):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"), use_orig_params=True)
+    assert not watched(model, tmp_path / "run", 4).findings

@@ -130,7 +130,7 @@ class Optimizers(Observer, loop.LoopListener, setup.SetupListener):
             if isinstance(leaf, nn.Parameter) and self._first_user.get(leaf) is None:
                 wires = backward.wiring.incoming.get(self._context.graph.leaf(leaf), ())
                 users = [wire.node.op for wire in wires if wire.node is not None and wire.node.op is not None]
-                if users and not self._training.is_scratch(leaf):
+                if users and not (self._training.is_scratch(leaf) or _torch.is_trained_through_views(leaf)):
                     self._first_user.set(leaf, min(users))
                     self._reached.append(weakref.ref(leaf))
                     if self._made_in_forward.get(leaf) and self._training.optimizers:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradtap._torch.modules import members
+from gradtap._torch.python_stack import frames
 
 # The module, class and method at which each library tells a fact.
 LIBRARY_METHODS = {
@@ -58,6 +59,11 @@ def flat_shards(root: nn.Module) -> dict[int, str]:
 
 def is_flat(parameter: Tensor) -> bool:
     return hasattr(parameter, "_shard_param_infos")
+
+
+def is_trained_through_views(parameter: Tensor) -> bool:
+    """Under `use_orig_params` a flat parameter gets the gradient, while the optimizer holds its views."""
+    return is_flat(parameter) and getattr(parameter, "_params", None) is not None
 
 
 def is_flattened(parameter: Tensor) -> bool:
@@ -112,6 +118,17 @@ def engine_optimizer(engine: Any) -> Optimizer | None:
 def engine_swaps(engine: Any) -> bool:
     """Whether its gradients and weights lie on disk, from where looking at them would fetch them."""
     return bool(getattr(engine.optimizer, "swap_optimizer", False))
+
+
+def running_engine() -> Any:
+    """DeepSpeed's, if this code runs inside its `backward`."""
+    module = sys.modules.get("deepspeed.runtime.engine")
+    if module is None:
+        return None
+    for frame in frames(sys._getframe(1)):
+        if frame.f_code.co_name == "backward" and frame.f_globals is vars(module):
+            return frame.f_locals.get("self")
+    return None
 
 
 def engine_loss_scale(engine: Any) -> float | None:
