@@ -78,11 +78,22 @@ def train_zero(way, folder):
     }
     model = build()
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), RATE), config=config)
-    with gradtap.watch(engine if "fp16" in way else model, folder, every=2):
+
+    def train():
         for step in range(STEPS):
             for x, y in zip(*(tensor.chunk(2) for tensor in own_batch(step, way)), strict=True):
                 engine.backward(nn.functional.mse_loss(engine(x.half() if "fp16" in way else x).float(), y))
                 engine.step()
+
+    if "bare" in way:  # for gradtap check
+        train()
+    elif "traced" in way:
+        with gradtap.trace(model, keep="stats") as trace:
+            train()
+        trace.save(f"{folder}-{dist.get_rank()}.json")
+    else:
+        with gradtap.watch(engine if "fp16" in way else model, folder, every=2):
+            train()
 
 
 def train_pipeline(way, folder):

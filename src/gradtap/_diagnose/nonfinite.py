@@ -210,7 +210,7 @@ class _Pass:
         finding.kind, finding.severity = "skipped", "note"
         finding.cause = (
             f"The gradient overflowed under a loss scale of {number(self._backward.loss_scale)}. That is routine: "
-            "GradScaler skips this step and lowers the scale."
+            "the scaler skips this step and lowers the scale."
         )
         return finding
 

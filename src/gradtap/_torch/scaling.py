@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from gradtap._torch.internals import GradFn, unseen
-from gradtap._torch.nodes import leaf_of, node_of, saved_tensors, walk
+from gradtap._torch.libraries import engine_loss_scale, running_engine
+from gradtap._torch.nodes import leaf_of, name_of, node_of, saved_tensors, walk
 from gradtap._torch.settings import run_while_compiling
 from gradtap._torch.tensors import memory
 
@@ -64,8 +65,8 @@ def _marked(scaled: object, scaler: GradScaler) -> object:
 
 def loss_scale(roots: Sequence[object]) -> LossScale | None:
     """The scale that a backward from these tensors or gradient edges carries, or None if it has none."""
-    if not (_any_mark.is_set() or _compiled_scalers):
-        return None
+    if (scale := _deepspeeds_scale(roots)) is not None or not (_any_mark.is_set() or _compiled_scalers):
+        return scale
     marked: dict[GradFn, Tensor] = {}
 
     def is_marked(node: GradFn) -> bool:
@@ -84,6 +85,23 @@ def loss_scale(roots: Sequence[object]) -> LossScale | None:
     if unscaled_leaves:
         return LossScale(factors[0], list(marked), _PARTLY)
     return LossScale(factors[0], list(marked), "")
+
+
+def _deepspeeds_scale(roots: Sequence[object]) -> LossScale | None:
+    """Its own scaler leaves no mark, and not every set-up scales the loss, so the root must be a product with it."""
+    engine = running_engine()
+    if engine is None or len(roots) != 1 or not engine.fp16_enabled():
+        return None
+    with unseen():
+        product = node_of(roots[0])
+        if product is None or name_of(product) != "mul":
+            return None
+        constants = [
+            saved for saved in saved_tensors(product) if saved.is_cpu and not (saved.dim() or saved.requires_grad)
+        ]
+        if (factor := engine_loss_scale(engine)) is None or factor not in map(float, constants):
+            return None
+        return LossScale(torch.tensor(factor, dtype=torch.float32, device="cpu"), [product], "")
 
 
 def _compiled_scale(roots: list[GradFn | None]) -> LossScale | None:

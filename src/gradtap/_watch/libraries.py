@@ -33,7 +33,7 @@ class Libraries:
         }
         if follows_trainers:
             self._wrappers |= {"trainer_begin": self._trainer_begin, "strategy_begin": self._strategy_begin}
-        self.has_scaler = False  # DeepSpeed's, of which a trace knows nothing
+        self.has_scaler = False  # DeepSpeed's, of which a trace knows only inside `engine.backward`
         self._wrapped: set[tuple[type, str]] = set()
         self._stack = contextlib.ExitStack()
 
