@@ -1,7 +1,5 @@
 """The examples assert their own results; this runs them, and reads what they print."""
 
-import runpy
-
 import pytest
 from helpers import ROOT, flat, python
 
@@ -15,16 +13,38 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
-def test_example(path, capsys):
-    if path.stem == "backward_in_backward":
-        # Deep nesting starts the engine's threads, after which no fork of this process could run a replay.
-        done = python(path)
-        assert done.returncode == 0, done.stderr
-        printed = flat(done.stdout)
-    else:
+# An example may change its process for good, as deep nesting does, which starts the engine's threads. So each runs in a
+# fork, of one process that has imported torch for all.
+IN_FORKS = """
+import contextlib, multiprocessing, pathlib, runpy, sys
+import torch._dynamo
+
+def run(path):
+    with open(pathlib.Path(sys.argv[1], path.stem), "w", encoding="utf-8") as out, contextlib.redirect_stdout(out):
         runpy.run_path(str(path), run_name="__main__")
-        printed = flat(capsys.readouterr().out)
+
+for path in map(pathlib.Path, sys.argv[2:]):
+    child = multiprocessing.get_context("fork").Process(target=run, args=[path])
+    child.start()
+    child.join()
+    print(path.stem, child.exitcode)
+"""
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("printed")
+    return folder, python("-c", IN_FORKS, folder, *EXAMPLES)
+
+
+@pytest.mark.xdist_group("examples")
+@pytest.mark.parametrize("name", [path.stem for path in EXAMPLES])
+def test_example(name, ran):
+    folder, done = ran
+    assert f"{name} 0" in done.stdout.splitlines(), done.stderr
+    assert "GradtapWarning" not in done.stderr
+    printed = flat((folder / name).read_text(encoding="utf-8"))
     assert printed
-    for words in EXPECTED.get(path.stem, []):
+    for words in EXPECTED.get(name, []):
         assert words in printed
