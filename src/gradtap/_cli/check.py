@@ -17,6 +17,7 @@ from gradtap._cli.steps import StepCounter
 from gradtap._cli.verdict import Ending, verdict
 from gradtap._diagnose.diagnosis import Diagnosis
 from gradtap._diagnose.evidence import FirstSteps, Verifying, WholeJob
+from gradtap._diagnose.loop.stepping import LONG_ACCUMULATION
 from gradtap._diagnose.loop.training import Training
 from gradtap._errors import GradtapError
 from gradtap._findings import Finding
@@ -25,7 +26,7 @@ from gradtap._store.files import write_whole
 
 _FULL_STEPS = 3  # in which each call's gradient is measured too, and not only each op's
 _MOST_OPS = 50_000  # in one recorder; then the next takes over
-_LONGEST_ACCUMULATION = 500  # passes
+_STEPS_AFTER_A_PASS = 4  # by further optimizers, that may still belong to the step that has been counted
 _SECONDS_TO_PROGRESS = 3
 
 
@@ -101,7 +102,7 @@ class CheckJob(loop.LoopListener):
         waiting = self._training.passes - self._counted[0]
         if error is not None or not waiting:
             return
-        if self._findings is not None or waiting >= max(self._most_steps, _LONGEST_ACCUMULATION):
+        if self._findings is not None or waiting >= max(self._most_steps, LONG_ACCUMULATION):
             self._stop()
         if waiting == self._most_steps and any(f.severity == "error" for f in self._diagnosis.findings()):
             self._stop()
@@ -111,7 +112,8 @@ class CheckJob(loop.LoopListener):
     def after_step(self, step: loop.RunningStep) -> None:
         """A loop with no backward has steps all the same."""
         passes, steps = self._counted
-        is_idle = self._training.passes == passes and self._training.steps > steps + bool(passes) * 4
+        late_steps = _STEPS_AFTER_A_PASS if passes else 0
+        is_idle = self._training.passes == passes and self._training.steps > steps + late_steps
         if self._findings is not None or (is_idle and not step.in_backward):
             self._end_step()
 

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from gradtap._analysis.outliers import SPIKE, is_spike
 from gradtap._calls import loop
@@ -18,32 +19,42 @@ _HISTORY = 50  # steps
 _SURELY_HARMFUL = 100  # times the usual norm. Smaller spikes are common in a run's first steps.
 
 
+@dataclass
+class _Course:
+    steps: list[range] = field(default_factory=list)  # the passes of each
+    norms: list[float] = field(default_factory=list)  # of the steps that were judged
+    spikes: list[tuple[float, int]] = field(default_factory=list)  # each one's ratio, and its place among the steps
+
+    def judge(self, norm: float) -> None:
+        """The next step's."""
+        recent = sorted(filter(math.isfinite, self.norms[-_HISTORY:]))
+        if math.isfinite(norm) and any(recent) and is_spike(norm, recent, recent[-1], SPIKE):
+            self.spikes.append((norm / (statistics.median(recent) or recent[-1]), len(self.norms)))
+        self.norms.append(norm)
+
+
 class TracedSpikes(loop.LoopListener):
     needs = (Recorder, Training)
 
     def __init__(self, recorder: Recorder, training: Training) -> None:
         self._record = recorder.record
         self._seen = 0  # passes
-        self._steps: dict[object, list[range]] = defaultdict(list)  # by optimizer: the passes of each
+        self._courses: dict[object, _Course] = defaultdict(_Course)  # by optimizer
         self._training = training
 
     def before_update(self, step: loop.RunningStep) -> None:
         passes, self._seen = range(self._seen, len(self._record.passes)), len(self._record.passes)
         if passes and not step.skipped and not step.in_backward:
-            self._steps[self._training.of(step.optimizer)].append(passes)
+            self._courses[self._training.of(step.optimizer)].steps.append(passes)
 
     def findings(self) -> Iterator[FindingRecord]:
         """The largest of each optimizer."""
-        for steps in self._steps.values():
-            norms = [self._norm(passes[-1]) for passes in steps]
-            spikes = []
-            for place, norm in enumerate(norms):
-                recent = sorted(filter(math.isfinite, norms[max(0, place - _HISTORY) : place]))
-                if math.isfinite(norm) and any(recent) and is_spike(norm, recent, recent[-1], SPIKE):
-                    spikes.append((norm / (statistics.median(recent) or recent[-1]), place))
-            if spikes:
-                ratio, place = max(spikes)
-                yield self._finding(steps[place], steps[place - 1], ratio)
+        for course in self._courses.values():
+            for passes in course.steps[len(course.norms) :]:
+                course.judge(self._norm(passes[-1]))
+            if course.spikes:
+                ratio, place = max(course.spikes)
+                yield self._finding(course.steps[place], course.steps[place - 1], ratio)
 
     def _norm(self, index: int) -> float:
         return joint_norm(self._record.passes[index].params.values())

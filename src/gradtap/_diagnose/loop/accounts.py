@@ -202,7 +202,10 @@ class Accounts(loop.LoopListener):
 
     def step_began(self, step: loop.RunningStep) -> None:
         """A step may do anything with the gradients that it finds, as SAM's does before it runs its closure."""
-        for contribution in self.pending(self._training.of(step.optimizer)):
+        self._mark_used(self._training.of(step.optimizer))
+
+    def _mark_used(self, known: KnownOptimizer) -> None:
+        for contribution in self.pending(known):
             contribution.is_used = True
 
     def before_update(self, step: loop.RunningStep) -> None:
@@ -211,7 +214,7 @@ class Accounts(loop.LoopListener):
             return
         with _torch.unseen():
             self._catch_up(parameters := self.followed(known))
-            self.step_began(step)  # its closure has run by now
+            self._mark_used(known)  # its closure has run by now
             self._note_reuse(known, parameters, known.stepped_at)
             self._note_borrowing(known)
             is_empty = not step.skipped and not any(map(self._has_gradient, known.live_parameters()))

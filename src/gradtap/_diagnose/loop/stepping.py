@@ -16,7 +16,7 @@ from gradtap._records import FindingRecord, Severity
 from gradtap._words import count, number
 
 _A_FEW = 3  # repeats make a rule
-_LONG_ACCUMULATION = 500  # passes
+LONG_ACCUMULATION = 500  # passes with no step, after which none is expected
 _LONG_WAIT = 50  # steps of other optimizers
 _AS_GOOD_AS_ZERO = 1e-6  # of the highest rate so far
 
@@ -63,7 +63,7 @@ def _how_sure(
         return None
     if training.has_ended and (training.from_start or not training.steps):
         return "error"
-    has_waited = (len(fed) == MOST_PASSES and training.passes >= _LONG_ACCUMULATION) or training.steps >= _LONG_WAIT
+    has_waited = (len(fed) == MOST_PASSES and training.passes >= LONG_ACCUMULATION) or training.steps >= _LONG_WAIT
     return "warning" if has_waited and training.from_start else None
 
 
