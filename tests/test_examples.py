@@ -21,6 +21,7 @@ import torch._dynamo
 
 def run(path):
     with open(pathlib.Path(sys.argv[1], path.stem), "w", encoding="utf-8") as out, contextlib.redirect_stdout(out):
+        sys.argv = [str(path)]
         runpy.run_path(str(path), run_name="__main__")
 
 for path in map(pathlib.Path, sys.argv[2:]):
@@ -41,6 +42,8 @@ def ran(tmp_path_factory):
 @pytest.mark.xdist_group("examples")
 @pytest.mark.parametrize("name", [path.stem for path in EXAMPLES])
 def test_example(name, ran):
+    if "import transformers" in (ROOT / "examples" / f"{name}.py").read_text(encoding="utf-8"):
+        pytest.importorskip("transformers")
     folder, done = ran
     assert f"{name} 0" in done.stdout.splitlines(), done.stderr
     assert "GradtapWarning" not in done.stderr

@@ -11,7 +11,7 @@ import gradtap
 from gradtap._cli.main import command
 
 SIGNATURES = {
-    "trace": "(model=None, where='**', *, keep='grads', verify=False)",
+    "trace": "(model=None, where='**', *, keep='grads', verify=False, inside=False, force_grad=False)",
     "tap": "(x, name=None, *, grad=None)",
     "hook": "(model, where, *, grad_output=None, grad_input=None, grad_params=None, save=True)",
     "custom_backward": "(forward, backward)",

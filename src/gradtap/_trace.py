@@ -15,11 +15,13 @@ from gradtap._calls.names import Model, Names
 from gradtap._calls.selectors import Where
 from gradtap._calls.session import Session
 from gradtap._capture import omissions
+from gradtap._capture.alterations import Alterations
 from gradtap._capture.call_log import Keep, KeptTensors
 from gradtap._capture.fingerprints import Fingerprints
 from gradtap._capture.memory_log import MemoryLog
 from gradtap._capture.recorder import Recorder
 from gradtap._capture.share_log import ShareLog
+from gradtap._capture.time_log import TimeLog
 from gradtap._diagnose.diagnosis import Diagnosis, of_trace
 from gradtap._diagnose.evidence import FirstSteps, Verifying
 from gradtap._diagnose.loop.training import Training
@@ -40,7 +42,15 @@ _MOST_PASSES = 4  # that `print` shows
 _RECORDING: set["Trace"] = set()  # for `close_all`, also those whose handle is lost
 
 
-def trace(model: Model = None, where: Where = "**", *, keep: Keep = "grads", verify: bool = False) -> "Trace":
+def trace(
+    model: Model = None,
+    where: Where = "**",
+    *,
+    keep: Keep = "grads",
+    verify: bool = False,
+    inside: bool = False,
+    force_grad: bool = False,
+) -> "Trace":
     """Record the gradient at every selected call, and at every op, until the trace is closed.
 
         with gradtap.trace(model) as t:
@@ -58,6 +68,11 @@ def trace(model: Model = None, where: Where = "**", *, keep: Keep = "grads", ver
         keep: "stats" keeps no tensors, "grads" keeps the gradients, and "all" keeps the forward values too.
         verify: Whether to run the checks that call your code again. They test each custom `autograd.Function` by
             finite differences, and ask whether samples depend on each other or positions see their own targets.
+        inside: Whether to open attention and the recurrent layers into their parts, which selectors and `explain` then
+            see. `where=torch.softmax` gives the attention weights, and `where=torch.lstm_cell` an LSTM's time steps.
+            Results then agree with a plain run to rounding.
+        force_grad: Whether to give a graph to the model's floating inputs and to embeddings' outputs, so that a frozen
+            model has gradients. No parameter or input changes its flag or gets a `.grad`.
 
     Returns:
         A `Trace` that is recording already. `close()` ends it, and so does the end of a `with` block.
@@ -66,7 +81,10 @@ def trace(model: Model = None, where: Where = "**", *, keep: Keep = "grads", ver
         raise GradtapError(f"keep must be 'stats', 'grads' or 'all', not {keep!r}.")
     names = Names(model)
     recorder, memory = _recorder(names, where, keep)
+    if inside or force_grad:
+        recorder.capture.mode.alterations = Alterations(inside=inside, force_grad=force_grad)
     own = Diagnosis(Training(names))
+    recorder.context.observe(TimeLog(recorder.context, recorder.ops, own.training.unchecked))
     own.examine(recorder, FirstSteps(), *([Verifying()] if verify else []))
     return Trace(recorder.record, recorder.kept, _Open(recorder, memory, own, ends_diagnosis=True))
 
@@ -74,6 +92,7 @@ def trace(model: Model = None, where: Where = "**", *, keep: Keep = "grads", ver
 def trace_within(diagnosis: Diagnosis) -> "Trace":
     """A trace of every model, for a part of a program whose loop is followed for longer."""
     recorder, memory = _recorder(diagnosis.training.names, "**", "stats")
+    recorder.context.observe(TimeLog(recorder.context, recorder.ops, diagnosis.training.unchecked))
     diagnosis.examine(recorder, FirstSteps())
     return Trace(recorder.record, recorder.kept, _Open(recorder, memory, diagnosis, ends_diagnosis=False))
 
@@ -82,7 +101,7 @@ def _recorder(names: Names, where: Where, keep: Keep) -> tuple[Recorder, MemoryL
     """With the observers that only a trace which someone will read needs."""
     recorder = Recorder(names, where, keep)
     memory = MemoryLog(recorder.context, recorder.ops, out_of_memory_note)
-    recorder.context.observe(Fingerprints(recorder.context), ShareLog(recorder.context, recorder.ops), memory)
+    recorder.context.observe(Fingerprints(recorder.context), ShareLog(recorder.context), memory)
     return recorder, memory
 
 
@@ -422,7 +441,7 @@ def _why_unreached(call: TracedCall) -> str:
     if record.no_grad:
         return "it ran under torch.no_grad()"
     if "output" not in record.closed and not any(entry.requires_grad for entry in record.outputs):
-        return "nothing that it computes from requires a gradient"
+        return "nothing that it computes from requires a gradient. To see one all the same, pass force_grad=True"
     if call._pass() is not None:
         return "autograd skipped it, or the backward raised before it"
     return "the loss does not depend on it, or the graph was cut after it"

@@ -140,7 +140,7 @@ class Selector:
                 term.ran = selected = True
         return selected
 
-    def complaints(self, bypassed: dict[str, str], fused: Collection[str]) -> list[str]:
+    def complaints(self, bypassed: dict[str, str], fused: Collection[str], can_open: Collection[str] = ()) -> list[str]:
         """What was selected and never ran. `bypassed` has the modules that did work with no call, and how."""
         found = []
         skipped = [(name, module) for name, module in self._names.modules() if name in bypassed]
@@ -149,6 +149,8 @@ class Selector:
                 hiding = [kind for kind in fused if term.function in spellings.HIDDEN_IN.get(kind, ())]
                 reasons = [f"{term.function} also ran inside {kind}, where it can't be reached." for kind in hiding]
                 reasons = [f"{reason} Select that function instead." for reason in reasons]
+                if any(kind in can_open for kind in hiding):
+                    reasons.append("Or pass inside=True, which opens attention and the recurrent layers.")
             else:
                 missed = [name for name, module in skipped if term in self.terms_for(name, module)]
                 reasons = [f"{name!r} never ran as a module: {bypassed[name]}" for name in missed[:_MOST_EXPLAINED]]

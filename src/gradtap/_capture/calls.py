@@ -26,10 +26,13 @@ def enter_module(context: Context, scope: Scope, call: OpenCall, name: str, argu
 
 
 def enter_function(context: Context, scope: Scope, call: OpenCall, kind: str, arguments: Mapping[str, Any]) -> None:
-    if call.index is None:
+    around = call.index
+    while around is not None and context.record.calls[around].kind == "function":  # an opened one
+        around = context.record.calls[around].parent
+    if around is None:
         owner, module, name = "", None, kind
     else:
-        owner, module = context.record.calls[call.index].name, context.targets[call.index]
+        owner, module = context.record.calls[around].name, context.targets[around]
         name = f"{owner}/{kind}"
     record = CallRecord(name, "function", kind, call.index, None, False)
     if _register(context, scope, call, record):

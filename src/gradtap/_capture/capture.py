@@ -19,6 +19,11 @@ from gradtap._capture.mode import CaptureMode
 from gradtap._measure.meter import Meter
 from gradtap._ops.signature import Signature
 
+_FAST_PATH = (
+    "A transformer layer or nn.MultiheadAttention in eval mode, with no graph to build, takes PyTorch's fast path, "
+    "which inside=True does not open. Run it with gradients on, and pass force_grad=True if it is frozen."
+)
+
 
 class Capture:
     """It sees torch functions from `resume` on.
@@ -88,6 +93,8 @@ class Capture:
             is_fused = takes_fast_path(module, arguments)
         scope.stack.enter(call)
         if is_fused:
+            if call.recorded and self.mode.alterations is not None and self.mode.alterations.inside:
+                context.note(_FAST_PATH)
             call.mode_depth = _torch.remove_mode(self.mode)
         return call
 
@@ -127,3 +134,5 @@ class Capture:
             with self.context.own_work(grad=True):
                 calls.leave(self.context, scope, call, result, raised=ending != "returned")
         call.inputs = []
+        if call.undo is not None:
+            call.undo()

@@ -47,6 +47,7 @@ class OpenCall(Running):
     params: dict[str, Tensor] = field(default_factory=dict)  # those that have ports
     late_exit: _torch.ModuleHook | None = None
     mode_depth: int | None = None  # where the mode was, while it is taken off the stack
+    undo: Callable[[], None] | None = None  # puts the caller's own tensors back among its arguments
 
 
 @dataclass(eq=False, slots=True)

@@ -1,5 +1,6 @@
 """Sees torch functions through a mode: to follow views and custom Functions, and to tell the observers."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 from gradtap import _torch
 from gradtap._calls import loop
-from gradtap._capture import calls
+from gradtap._capture import calls, opening
+from gradtap._capture.alterations import Alterations
 from gradtap._capture.context import Context
 from gradtap._capture.graph import OpenCall, Scope
 from gradtap._capture.passes import Passes
-from gradtap._ops import kinds, spellings
+from gradtap._ops import facts, kinds, spellings
 from gradtap._ops.event import OpEvent, flatten
 
 MAX_OPS = 500_000  # and calls
@@ -35,6 +37,8 @@ class CaptureMode(TorchFunctionMode):
         self._context = context
         self._at_limit = at_limit
         self.passes = Passes(context, self)
+        self._has_disagreed = False
+        self.alterations: Alterations | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -54,9 +58,10 @@ class CaptureMode(TorchFunctionMode):
         if func in spellings.BACKWARDS:
             return self.passes.run(scope, func, args, kwargs)
         event = OpEvent(func, spelled, args, kwargs, torch.is_grad_enabled())
-        if spelled.kind in context.selector.functions and self._is_followed(scope, event):
-            return self._run_as_call(scope, event)
-        return self._run(scope, event)
+        run = self._run if self.alterations is None else self._run_altered
+        if self._is_selected(scope, event):
+            return self._run_as_call(scope, event, functools.partial(run, scope, event))
+        return run(scope, event)
 
     def _graph_tells_all(self, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether no observer asks for this op, and the ports can be found from its nodes alone."""
@@ -85,18 +90,59 @@ class CaptureMode(TorchFunctionMode):
             with context.own_work():
                 self._inside_function(scope, [])
 
-    def _is_followed(self, scope: Scope, event: OpEvent) -> bool:
+    def _is_selected(self, scope: Scope, event: OpEvent) -> bool:
+        if event.kind not in self._context.selector.functions:
+            return False
         is_inside = scope.current_call is not None
         return (is_inside or (self._context.names.open_ended and event.grad_mode)) and not scope.is_recomputing()
 
-    def _run_as_call(self, scope: Scope, event: OpEvent) -> Any:
+    def _run_as_call(self, scope: Scope, event: OpEvent, run: Callable[[], Any]) -> Any:
         call = OpenCall(sys._getframe(), event.function, scope.current_call)
         with self._context.own_work(grad=True):
             arguments = spellings.bind(event.function, event.args, event.kwargs)
             calls.enter_function(self._context, scope, call, event.kind, arguments)
         scope.stack.enter(call)
-        result = self._run(scope, event)  # if it raises, the stack finds that out by itself
+        result = run()  # if it raises, the stack finds that out by itself
         scope.stack.leave(sys._getframe(), event.args[0] if event.kind == "setitem" else result)
+        return result
+
+    def _run_altered(self, scope: Scope, event: OpEvent) -> Any:
+        """A non-reentrant checkpoint's recomputation is altered as its forward was, by a mode of its own."""
+        alterations = self.alterations
+        assert alterations is not None
+        is_followed = event.grad_mode or scope.current_call is not None or _torch.in_function_forward()
+        if alterations.opens(event) and is_followed and not scope.is_recomputing():
+            result = self._run_opened(scope, event) if opening.can_open(event) else NotImplemented
+            if result is not NotImplemented:
+                alterations.repeat_in_checkpoints()
+                return result
+            self._context.note(
+                f"{event.spelled.name} was not opened where it had nested, sharded or empty tensors, or static keys."
+            )
+        result = self._run(scope, event)
+        if alterations.forces(event, result) and not scope.is_recomputing():
+            return alterations.force_result(result)
+        return result
+
+    def _run_opened(self, scope: Scope, event: OpEvent) -> Any:
+        def run_fused(part: OpEvent, compute: Callable[[], Any]) -> Any:
+            return self._run_as_call(scope, part, compute) if self._is_selected(scope, part) else compute()
+
+        context = self._context
+        expected, first = opening.run_fused(event), len(context.record.ops)
+        with self:
+            result = opening.run_parts(event, expected, opening.TracedParts(run_fused))
+        if result is NotImplemented:
+            return result
+        if not self._has_disagreed and (sentence := opening.disagreement(event, result, expected)):
+            self._has_disagreed = True
+            context.note(sentence)
+        if event.kind in kinds.RECURRENT_LAYERS:
+            # What the op that cuts the input into time steps sends back shows each of them.
+            for op in context.record.ops[first : first + 1]:
+                if op.kind == "unbind":
+                    with context.own_work():
+                        op.facts.update(facts.run(facts.time_steps, event))
         return result
 
     def _run(self, scope: Scope, event: OpEvent) -> Any:

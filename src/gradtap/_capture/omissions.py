@@ -6,6 +6,7 @@ from torch import nn
 from gradtap import _torch
 from gradtap._capture.recorder import Recorder
 from gradtap._errors import listed
+from gradtap._ops.opened import IN_PARTS
 
 _PARAMETER_CONTAINERS = (nn.ParameterList, nn.ParameterDict)
 _REPLICAS = (
@@ -52,7 +53,7 @@ def _about_nothing_seen(recorder: Recorder, bypassed: dict[str, str]) -> list[st
             "inside the block and on its thread, or pass keep='all' to record forward values alone."
         ]
     if not context.selector.everything:
-        return context.selector.complaints(bypassed, recorder.ops.fused)
+        return context.selector.complaints(bypassed, recorder.ops.fused, can_open=IN_PARTS.keys())
     if context.names.aliases and not record.calls and not bypassed:
         return [
             "The model did not run while the trace was open. Put the forward inside the block too, and check "

@@ -7,11 +7,12 @@ import sys
 import threading
 from types import FrameType
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradtap import _torch
-from gradtap._calls import feeds, loop
+from gradtap._calls import entries, feeds, loop
 from gradtap._calls.names import Names
 from gradtap._calls.selectors import Selector, Where
 from gradtap._capture import mode
@@ -94,16 +95,33 @@ class Recorder:
 
     # Module calls
 
-    def enter(self, module: nn.Module, args: feeds.Args, frame: FrameType) -> None:
-        call = self.capture.enter(module, args, _torch.hook_kwargs(frame), frame)
+    def enter(self, module: nn.Module, args: feeds.Args, frame: FrameType) -> feeds.Args | None:
+        """It returns other arguments only under `force_grad`."""
+        alterations, forced, undo = self.capture.mode.alterations, None, None
+        if alterations is not None and alterations.force_grad and self._is_outermost(module, args):
+            forced, undo = alterations.force_inputs(module, args, frame)
+        call = self.capture.enter(module, args if forced is None else forced, _torch.hook_kwargs(frame), frame)
         if call is None:
             self._note_other_thread(module)
-            return
+            return None
+        call.undo = undo
         if isinstance(module, DistributedDataParallel) and not (module.find_unused_parameters or module.static_graph):
             self.reduced_by_ddp.update(map(id, module.parameters()))
         if _torch.has_forward_hooks(module):  # global hooks run before the user's, which are inside the call
             call.late_exit = _torch.ModuleHook(module, functools.partial(self._leave_late, call), pre=False)
             self._late_exits.add(call.late_exit)
+        return forced
+
+    def _is_outermost(self, module: nn.Module, args: feeds.Args) -> bool:
+        """Whether a model begins here, and can build a graph. A loss module is no model."""
+        scope, names = self.context.live_scope(), self.context.names
+        if scope is not self.context.main or scope.current_call is not None or not torch.is_grad_enabled():
+            return False
+        with self.context.own_work():
+            has_graph = any(tensor.requires_grad for tensor in entries.entries({"": args}).values())
+        if names.open_ended and has_graph and next(module.parameters(), None) is None:
+            return False
+        return names.of(module, inside=False) is not None
 
     def _note_other_thread(self, module: nn.Module) -> None:
         context = self.context

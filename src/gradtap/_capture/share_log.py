@@ -1,4 +1,4 @@
-"""What a trace notes of gradients beyond their statistics: how a fork's shares agree, and sizes along time."""
+"""What a trace notes of gradients beyond their statistics: how a fork's shares agree."""
 
 import functools
 from collections import defaultdict
@@ -13,7 +13,6 @@ from gradtap._capture.backward import Backward, feed
 from gradtap._capture.context import Context
 from gradtap._capture.graph import Scope
 from gradtap._capture.observer import Observer
-from gradtap._capture.op_log import OpLog
 from gradtap._capture.results import Results, Share
 from gradtap._capture.wiring import Wire
 from gradtap._measure.meter import Fetched
@@ -47,12 +46,12 @@ class _Fork:
 class ShareLog(Observer):
     op_kinds = frozenset()
 
-    def __init__(self, context: Context, ops: OpLog) -> None:
-        self._context, self._ops = context, ops
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._to_write: dict[Results, list[Callable[[], None]]] = defaultdict(list)  # once the numbers have come
 
     def before_backward(self, scope: Scope, backward: Backward) -> None:
-        results, ops = backward.results, self._context.record.ops
+        results = backward.results
         for slot, wires in backward.wiring.incoming.items():
             if slot.value is None:
                 continue
@@ -64,9 +63,6 @@ class ShareLog(Observer):
                 fork = _Fork(len(senders), functools.partial(self._compare, results, slot.value))
                 for op, group in senders.items():
                     feed(group, functools.partial(fork.add, op))
-            for op, group in senders.items():
-                if "time_axis" in ops[op].facts and self._ops.operands[op].get(slot) == 0:
-                    feed(group, functools.partial(self._measure_along_time, results, op))
 
     def _compare(self, results: Results, value: int, shares: dict[int, Tensor]) -> None:
         rows = torch.stack(list(shares.values()))
@@ -74,21 +70,6 @@ class ShareLog(Observer):
         rows -= rows.mean(1, keepdim=True)
         products = self._context.meter.fetch(torch.stack([raw, rows @ rows.T]))
         self._to_write[results].append(functools.partial(_note_opposed, results.record, value, list(shares), products))
-
-    def _measure_along_time(self, results: Results, op: int, share: Share | None) -> None:
-        facts = self._context.record.ops[op].facts
-        if share is None or not _is_plain(share.tensor) or share.tensor.dim() != 3:
-            return
-        steps = _torch.widened(share.tensor).movedim(int(facts["time_axis"]), 0).flatten(1)
-        peaks = steps.abs().amax(1)
-        norms = self._context.meter.fetch(peaks * (steps / peaks[:, None]).nan_to_num(0).norm(dim=1))
-
-        def write() -> None:
-            for step in results.record.steps:
-                if step.op == op and len(steps_seen := norms.values) == facts["steps"]:
-                    step.by_time = (steps_seen / results.record.loss_scale).tolist()
-
-        self._to_write[results].append(write)
 
     def pass_ended(self, results: Results, error: BaseException | None) -> None:
         writes = self._to_write.pop(results, [])

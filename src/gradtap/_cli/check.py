@@ -11,6 +11,7 @@ from gradtap._calls import loop
 from gradtap._calls.feeds import remove_leftovers
 from gradtap._calls.names import Names
 from gradtap._capture.recorder import Recorder
+from gradtap._capture.time_log import TimeLog
 from gradtap._cli.run import say
 from gradtap._cli.script import Script, own_path, rank
 from gradtap._cli.steps import StepCounter
@@ -56,6 +57,8 @@ class CheckJob(loop.LoopListener):
             stack.enter_context(_torch.eager)
             self._diagnosis = Diagnosis(self._training, WholeJob())
             self._open(FirstSteps(), Verifying())
+            self._times = TimeLog(self._recorder.context, self._recorder.ops, self._training.unchecked)
+            self._recorder.context.observe(self._times)
             status = script.run()
             ending = self._ending(script, status)
             if self._findings is None:
@@ -127,6 +130,7 @@ class CheckJob(loop.LoopListener):
         if self._step in (1, _FULL_STEPS):
             self._diagnosis.findings()  # the probes run now, while the weights are still sound
         if self._step == _FULL_STEPS:
+            self._recorder.context.dismiss(self._times)
             self._recorder.lighten()
         if len(self._recorder.record.ops) > _MOST_OPS and self._step >= _FULL_STEPS:
             self._renew()

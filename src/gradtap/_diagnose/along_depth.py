@@ -9,6 +9,7 @@ from gradtap._analysis.depth import EXPLODING, VANISHING, Account, Depth, Depths
 from gradtap._analysis.op_depth import WEIGHTED, OpDepth, PassDepths, Point
 from gradtap._diagnose.evidence import Earlier
 from gradtap._errors import listed
+from gradtap._ops import kinds
 from gradtap._records import FindingRecord, Severity, joint_norm
 from gradtap._words import count, number, share, title
 
@@ -56,23 +57,37 @@ def _through_time(trend: Trend, depth: Depth) -> FindingRecord | None:
             continue
         largest, last = norms.index(max(norms)), max(at for at, norm in enumerate(norms) if norm)
         start, end = (largest, 0) if trend == "vanishing" else (last, largest)
+        if trend == "vanishing" and point.op.facts.get("both_ways"):
+            start, end = _deepest_valley(norms)
         gain = norms[end] / norms[start]
         # A last step may be small just because the loss hardly counts it.
         has_grown = gain > EXPLODING and norms[end] > EXPLODING * joint_norm(depth.received(point))
         if not (gain < VANISHING if trend == "vanishing" else has_grown):
             continue
+        name = point.op.name if point.op.kind in kinds.RECURRENT else "this recurrent layer"  # an opened one
         cause = (
-            f"In {point.op.name}, the gradient's norm goes from {number(norms[start])} at time step {start:,} "
+            f"In {name}, the gradient's norm goes from {number(norms[start])} at time step {start:,} "
             f"to {number(norms[end])} at step {end:,}."
         )
+        if point.op.facts.get("timed_without_dropout"):
+            cause += " That is with its dropout off."
         if trend == "vanishing":
-            cause += " The same parameters get a gradient from later time steps."
+            others = "other" if point.op.facts.get("both_ways") else "later"
+            cause += f" The same parameters get a gradient from {others} time steps."
         severity: Severity = "note" if trend == "vanishing" else "warning"
-        affects = "what it learns from the early time steps."
+        is_valley = trend == "vanishing" and end > 0
+        affects = f"what it learns from the {'middle' if is_valley else 'early'} time steps."
         return FindingRecord(
             trend, severity, depth.where(point.op), point.op.site, cause, affects, _THROUGH_TIME[trend]
         )
     return None
+
+
+def _deepest_valley(norms: list[float]) -> tuple[int, int]:
+    """Of a bidirectional layer, whose loss may read both ends: the last large step, and the smallest before it."""
+    large = 0.01 * max(norms)
+    start = max(at for at, norm in enumerate(norms) if norm >= large)
+    return start, min(range(start + 1), key=norms.__getitem__)
 
 
 def _trend(trend: Trend, depth: Depth) -> FindingRecord | None:

@@ -16,6 +16,7 @@ from gradtap._diagnose.evidence import Earlier
 from gradtap._diagnose.lineage import Lineages
 from gradtap._diagnose.loop.modes import Freezing
 from gradtap._diagnose.loop.training import Training
+from gradtap._errors import add_note
 from gradtap._ops.event import OpEvent
 from gradtap._records import FindingRecord, Site
 from gradtap._torch.tensor_table import TensorTable
@@ -27,11 +28,14 @@ _NO_SCALAR = "only for scalar outputs"
 _TARGET_WITHOUT_GRAD = "does not require grad"
 _LEGACY = "Legacy autograd function"
 
+_FORCE = "To see the gradients in a frozen model, pass force_grad=True to gradtap.trace."
+
 
 class _Why(NamedTuple):
     places: list[wording.Place]
     cause: str
     mend: str
+    is_frozen: bool = False
 
 
 class _Origin(NamedTuple):
@@ -77,6 +81,8 @@ class Errors(Observer):
             return
         self._last_error = id(error)
         why = self._why(backward, error, site, is_inner=is_inner)
+        if why.is_frozen:
+            add_note(error, f"gradtap: {why.cause} {why.mend}")
         places = [*why.places, ("the backward is at", site)]
         self._found[index] = wording.finding(
             "raised",
@@ -134,7 +140,8 @@ class Errors(Observer):
         if frozen:
             cause = "The loss has no graph, since all the weights that it is computed from are frozen."
             places = [("they are frozen at", self._freezing.frozen_at.get(frozen[-1])), made]
-            return _Why(places, cause, "Call requires_grad_(True) on those that should learn.")
+            mend = "Call requires_grad_(True) on those that should learn. " + _FORCE
+            return _Why(places, cause, mend, is_frozen=True)
         cause = "The loss has no graph: nothing that it is computed from requires a gradient."
         return _Why([made], cause, "Compute it from the model's output, with grad mode on.")
 

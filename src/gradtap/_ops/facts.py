@@ -251,11 +251,11 @@ def _gumbel(op: OpEvent) -> Facts:
     return {"tau": op.argument(1, "tau", 1), "hard": op.argument(2, "hard", False)}
 
 
-def _time_steps(op: OpEvent) -> Facts:
+def time_steps(op: OpEvent) -> Facts:
     if isinstance(op.args[1], Tensor) and not op.args[1].is_floating_point():  # a packed sequence's batch sizes
-        return {"steps": len(op.args[1])}
+        return {"steps": len(op.args[1]), "both_ways": op.args[8]}
     axis = int(op.args[8])  # batch_first
-    return {"steps": op.args[0].shape[axis], "time_axis": axis}
+    return {"steps": op.args[0].shape[axis], "time_axis": axis, "both_ways": op.args[7]}
 
 
 def _power(op: OpEvent) -> Facts:
@@ -275,7 +275,7 @@ _BEFORE: dict[str, Finder] = {  # an in-place form would overwrite what these re
     **dict.fromkeys(kinds.NORMALISATIONS, _normalisation),
     **dict.fromkeys([*kinds.LOSSES, "kl_div"], loss_facts.find),
     **dict.fromkeys(ADDED_INTO | WRITTEN_INTO, _scatter),
-    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], _time_steps),
+    **dict.fromkeys(kinds.RECURRENT_LAYERS, time_steps),
     "norm": _norm,
     "normalize": _unit_length,
     "embedding": _embedding,

@@ -31,7 +31,9 @@ LOSSES = family(
     "cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy "
     "binary_cross_entropy_with_logits"
 )
-RECURRENT = family("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+RECURRENT_LAYERS = family("lstm gru rnn_tanh rnn_relu")
+RECURRENT_CELLS = family("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+RECURRENT = RECURRENT_LAYERS | RECURRENT_CELLS
 ATTENTION = family("scaled_dot_product_attention multi_head_attention_forward")
 STEPS = family("round floor ceil trunc sign sgn")
 SAMPLERS = family("normal bernoulli poisson")

@@ -3,6 +3,7 @@
 Each takes the function's arguments by name. It returns NotImplemented for a form that it doesn't know.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gradtap import _torch
-from gradtap._ops import recurrent
+from gradtap._ops import kinds, recurrent
+from gradtap._ops.parts import PLAIN, Parts
 
 Named = _torch.Kwargs
 Result = Tensor | tuple[Tensor, Tensor | None] | NotImplementedType
@@ -167,31 +169,60 @@ def _additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(allowed, dtype=dtype).masked_fill(~allowed, -math.inf)
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None, dropout: float) -> Tensor:
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    dropout: float,
+    parts: Parts | None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the weights. With no `parts`, a row that is masked throughout gives NaN, as a plain softmax does.
+
+    It computes in float32 at least, as the fused kernels do: scores in half precision overflow, or lose the weights.
+    """
     if scale is None:
         scale = query.shape[-1] ** -0.5
-    scores = (query @ key.mT) * scale
-    if mask is None:
-        weights = scores.softmax(-1)
-    else:
-        blind = mask.isneginf().all(-1, keepdim=True)  # such a row attends to nothing
-        weights = (scores + mask.masked_fill(blind, 0)).softmax(-1) * ~blind
-    if dropout:
-        weights = F.dropout(weights, dropout)
-    return weights
+    with _without_autocast(query.device):
+        scores = (_torch.widened(query) @ _torch.widened(key).mT) * scale
+        if mask is None:
+            weights = scores.softmax(-1)
+        elif parts is None:
+            weights = (scores + mask).softmax(-1)
+        else:
+            weights = parts.masked_softmax(scores, mask)
+        if dropout:
+            weights = F.dropout(weights, dropout)
+        wide = _torch.widened(value)
+        output = _cast(weights, wide.dtype) @ wide
+    return _cast(output, value.dtype), weights
 
 
-def _attention(args: Named) -> Tensor:
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if _torch.any_autocast() and torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def _causal(query: Tensor, key: Tensor) -> Tensor:
+    past = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
+    return _additive(past, query.dtype)
+
+
+def _attention(args: Named, parts: Parts = PLAIN) -> Tensor:
     query, key, value, mask = args["query"], args["key"], args["value"], args["attn_mask"]
     if args["enable_gqa"]:
         key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
     if mask is not None and mask.dtype == torch.bool:
         mask = _additive(mask, query.dtype)
     if args["is_causal"]:
-        past = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
-        causal = _additive(past, query.dtype)
-        mask = causal if mask is None else causal + mask
-    return _weights(query, key, mask, args["scale"], args["dropout_p"]).to(value.dtype) @ value
+        mask = _causal(query, key) if mask is None else _causal(query, key) + mask
+    return _attend(query, key, value, mask, args["scale"], args["dropout_p"], parts)[0]
 
 
 def _projected(args: Named, *, batched: bool) -> list[Tensor]:
@@ -223,7 +254,7 @@ def _joint_mask(args: Named, samples: int, sources: int, added: int, dtype: torc
     return F.pad(functools.reduce(torch.add, masks), (0, added))
 
 
-def _multi_head_attention(args: Named) -> Result:
+def _multi_head_attention(args: Named, parts: Parts = PLAIN) -> Result:
     has_static = args["static_k"] is not None or args["static_v"] is not None
     if has_static or (args["is_causal"] and args["attn_mask"] is None):
         return NotImplemented
@@ -240,8 +271,17 @@ def _multi_head_attention(args: Named) -> Result:
     dropout = 0
     if args["training"]:
         dropout = args["dropout_p"]
-    weights = _weights(query, key, mask, None, dropout)
-    output = F.linear((weights @ value).transpose(1, 2).flatten(2), args["out_proj_weight"], args["out_proj_bias"])
+    if args["need_weights"]:
+        mixed, weights = _attend(query, key, value, mask, None, dropout, None)
+    else:
+        if args["is_causal"] and args["key_padding_mask"] is None:  # PyTorch then trusts the hint over the mask
+            mask = _causal(query, key)
+        mixed = parts.fused(
+            F.scaled_dot_product_attention,
+            (query, key, value, mask, dropout),
+            lambda: _attend(query, key, value, mask, None, dropout, parts)[0],
+        )
+    output = F.linear(mixed.transpose(1, 2).flatten(2), args["out_proj_weight"], args["out_proj_bias"])
     output = output.transpose(0, 1).contiguous() if batched else output[0]
     if not args["need_weights"]:
         return output, None
@@ -249,10 +289,10 @@ def _multi_head_attention(args: Named) -> Result:
         weights = weights.mean(1)
     if not batched:
         weights = weights[0]
-    return output, weights
+    return output, _cast(weights, value.dtype)
 
 
-OPENERS: dict[str, Callable[[Named], Any]] = {
+OPENERS: dict[str, Callable[..., Any]] = {
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
@@ -276,3 +316,5 @@ OPENERS: dict[str, Callable[[Named], Any]] = {
     "multi_head_attention_forward": _multi_head_attention,
     **recurrent.OPENERS,
 }
+# Those that a trace opens. They also take `Parts`.
+IN_PARTS = {kind: OPENERS[kind] for kind in kinds.ATTENTION | kinds.RECURRENT}

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gradtap._torch import Kwargs
+from gradtap._ops.parts import PLAIN, Parts
+from gradtap._torch import Args, Kwargs
 
 Hidden = list[Tensor]  # the hidden state, and an LSTM's cell state
 Cell = Callable[[Tensor, Tensor, Hidden], Hidden]  # from the projections of the input and of the hidden state
@@ -38,28 +40,30 @@ def _as_hidden(hx: Tensor | Sequence[Tensor]) -> Hidden:
     return [hx] if isinstance(hx, Tensor) else list(hx)
 
 
-def _cell(step: Cell, args: Kwargs) -> Tensor | tuple[Tensor, ...]:
-    state = _as_hidden(args["hx"])
-    from_input = F.linear(args["input"], args["w_ih"], args["b_ih"])
-    from_hidden = F.linear(state[0], args["w_hh"], args["b_hh"])
-    state = step(from_input, from_hidden, state)
+def _step(kind: str, x: Tensor, hx: Tensor | Sequence[Tensor], *params: Any) -> Tensor | tuple[Tensor, ...]:
+    w_ih, w_hh, b_ih, b_hh = params
+    state = _as_hidden(hx)
+    state = _CELLS[kind](F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
     return state[0] if len(state) == 1 else tuple(state)
 
 
+def _cell(kind: str, args: Kwargs, parts: Parts = PLAIN) -> Tensor | tuple[Tensor, ...]:
+    return _step(kind, *(args[name] for name in ("input", "hx", "w_ih", "w_hh", "b_ih", "b_hh")))
+
+
 def _sweep(
-    step: Cell, steps: Sequence[Tensor], state: Hidden, params: Sequence[Tensor], biased: bool
+    kind: str, steps: Sequence[Tensor], state: Hidden, params: Sequence[Tensor], biased: bool, parts: Parts
 ) -> tuple[list[Tensor], Hidden]:
     """One layer in one direction. In a packed sequence a step has only the first few samples."""
-    w_ih, w_hh = params[:2]
-    b_ih = b_hh = None
-    if biased:
-        b_ih, b_hh = params[2:4]
+    cell = getattr(torch, f"{kind}_cell")
+    biases = params[2:4] if biased else (None, None)
     outputs = []
     for x in steps:
         count = len(x)
         some_ended = count != len(state[0])
         active = [part[:count] for part in state] if some_ended else state
-        new = step(F.linear(x, w_ih, b_ih), F.linear(active[0], w_hh, b_hh), active)
+        args: Args = (x, active[0] if len(active) == 1 else tuple(active), *params[:2], *biases)
+        new = _as_hidden(parts.fused(cell, args, functools.partial(_step, kind, *args)))
         if len(params) % 2:  # an LSTM's projection
             new[0] = F.linear(new[0], params[-1])
         outputs.append(new[0])
@@ -69,7 +73,7 @@ def _sweep(
     return outputs, state
 
 
-def _layers(step: Cell, args: Kwargs) -> tuple[Tensor, ...]:
+def _layers(kind: str, args: Kwargs, parts: Parts = PLAIN) -> tuple[Tensor, ...]:
     x, *rest = args.values()  # by position: the packed overload has as many arguments as the padded one
     packed = isinstance(rest[0], Tensor) and not rest[0].is_floating_point()
     if packed:
@@ -86,22 +90,23 @@ def _layers(step: Cell, args: Kwargs) -> tuple[Tensor, ...]:
     finals: list[Hidden] = []
     for layer in range(layers):
         if layer and dropout and training:
-            steps = [F.dropout(part, dropout) for part in steps]
+            # In one piece, as the fused op draws its mask.
+            steps = list(F.dropout(torch.cat(steps), dropout).split([len(part) for part in steps]))
         halves = []
         for order in directions:
             at = len(finals)
             own = params[at * each : (at + 1) * each]
-            outputs, state = _sweep(step, steps[::order], [part[at] for part in initial], own, biased)
+            outputs, state = _sweep(kind, steps[::order], [part[at] for part in initial], own, biased, parts)
             halves.append(outputs[::order])
             finals.append(state)
         steps = halves[0]
         if both_ways:
-            steps = [torch.cat(parts, -1) for parts in zip(*halves, strict=True)]
+            steps = [torch.cat(pair, -1) for pair in zip(*halves, strict=True)]
     output = torch.cat(steps) if packed else torch.stack(steps, time_axis)
-    return output, *(torch.stack(parts) for parts in zip(*finals, strict=True))
+    return output, *(torch.stack(states) for states in zip(*finals, strict=True))
 
 
-OPENERS: dict[str, Callable[[Kwargs], object]] = {
-    **{kind: functools.partial(_layers, step) for kind, step in _CELLS.items()},
-    **{f"{kind}_cell": functools.partial(_cell, step) for kind, step in _CELLS.items()},
+OPENERS: dict[str, Callable[..., object]] = {
+    **{kind: functools.partial(_layers, kind) for kind in _CELLS},
+    **{f"{kind}_cell": functools.partial(_cell, kind) for kind in _CELLS},
 }

@@ -33,6 +33,7 @@ _SYNONYMS = {
     "swapdims": "transpose",
     "moveaxis": "movedim",
     "vector_norm": "norm",
+    "safe_softmax": "softmax",
     "getitem": "index",
 }
 _REFLECTED = frozenset(f"__r{name}__" for name in ("sub", "truediv", "div", "floordiv", "mod", "pow", "matmul"))
@@ -44,13 +45,13 @@ _IN_PLACE = frozenset(
 HIDDEN_IN = {
     "multi_head_attention_forward": {"linear", "softmax", "matmul", "bmm", "dropout", "scaled_dot_product_attention"},
     "scaled_dot_product_attention": {"softmax", "matmul", "dropout"},
-    "lstm": {"sigmoid", "tanh", "linear"},
+    "lstm": {"lstm_cell", "sigmoid", "tanh", "linear"},
     "lstm_cell": {"sigmoid", "tanh", "linear"},
-    "gru": {"sigmoid", "tanh", "linear"},
+    "gru": {"gru_cell", "sigmoid", "tanh", "linear"},
     "gru_cell": {"sigmoid", "tanh", "linear"},
-    "rnn_tanh": {"tanh", "linear"},
+    "rnn_tanh": {"rnn_tanh_cell", "tanh", "linear"},
     "rnn_tanh_cell": {"tanh", "linear"},
-    "rnn_relu": {"relu", "linear"},
+    "rnn_relu": {"rnn_relu_cell", "relu", "linear"},
     "rnn_relu_cell": {"relu", "linear"},
     "cross_entropy": {"log_softmax", "nll_loss"},
     "binary_cross_entropy_with_logits": {"sigmoid", "log_sigmoid"},

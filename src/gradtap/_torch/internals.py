@@ -69,6 +69,8 @@ after_backward: Callable[[Callable[[], None]], None] = private("autograd.Variabl
 uncompiled: Callable[..., Any] = private("_disable_dynamo")
 
 with_torch_function: Callable[[], Any] = private("_C._EnableTorchFunction")  # lets modes see again, inside `unseen`
+without_torch_function: Callable[[], Any] = _no_torch_function
+safe_softmax: Callable[..., torch.Tensor] = private("_safe_softmax")  # a row of -inf gives zeros
 
 TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
 
