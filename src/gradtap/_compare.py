@@ -1,5 +1,6 @@
 """`compare` and its result."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradtap._analysis.compare import Difference, compare_traces
@@ -73,13 +74,14 @@ class Comparison(Displayed):
         self.first = difference.first
         self.step = difference.step
 
-    def _page(self) -> dict[str, Any]:
+    def _page(self, files: Sequence[str] = ()) -> dict[str, Any]:
+        """`files` are those of two saved traces. A run knows its folder."""
         from gradtap._output.page import document
 
         if runs := [(side._view, side._records()) for side in self._sides if isinstance(side, Run)]:
             return document.of_runs(runs, self._difference)
         traces = [side._for_page() for side in self._sides if isinstance(side, Trace)]
-        return document.of_traces(traces, self._difference)
+        return document.of_traces(traces, self._difference, files)
 
     def _lines(self) -> "Lines":
         from gradtap._output.comparison import write_comparison

@@ -35,6 +35,7 @@ class Pair:
     norms: tuple[float | None, float | None]  # of grad_output
     differences: dict[Side, float]
     forward: float | None = None  # of its outputs, if that is known
+    is_tap: bool = False  # a tap may have a module's name
 
 
 @dataclass
@@ -45,8 +46,16 @@ class Difference:
     pairs: list[Pair] = field(default_factory=list)  # in backward order
     only: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
     step: int | None = None
+    optimizer: int | None = None  # that took the step
     is_placed: bool = True  # False if `first` is "" only because no call can be named
     coverage: str = ""  # how much of the two sides was compared
+    first_is_tap: bool = False
+    is_partial: bool = False  # one side has calls, passes or steps that the other lacks
+    beyond: str = ""  # a NaN or inf in what only one side has
+
+    def at_first(self) -> list[Pair]:
+        """The pairs of the call in which the sides first part, one for each pass."""
+        return [pair for pair in self.pairs if (pair.address, pair.is_tap) == (self.first, self.first_is_tap)]
 
 
 def tolerance_of(dtype: str) -> float:
@@ -179,9 +188,8 @@ class _Comparison:
                         gradients.norm(passes[1], self._partner[call], side),
                     )
                     differences = {side: self._difference(passes, call, side) for side in SIDES}
-                    pairs[call] = Pair(
-                        self._addresses[call], position, norms, differences, self._forwards.at_output(call)
-                    )
+                    forward = self._forwards.at_output(call)
+                    pairs[call] = Pair(self._addresses[call], position, norms, differences, forward, side == "tap")
             result.pairs += pairs.values()
             if result.first is None:
                 self._find_first([event for event in events if event.call in pairs], pairs, passes)
@@ -189,7 +197,19 @@ class _Comparison:
                 self._blame_parameters(pairs, passes)
         self._weigh_the_forward()
         result.coverage = self._coverage()
+        result.is_partial = any(result.only) or len(self._a.passes) != len(self._b.passes)
+        result.beyond = self._trouble_in_further_passes()
         return result
+
+    def _trouble_in_further_passes(self) -> str:
+        common = min(len(self._a.passes), len(self._b.passes))
+        for side, record in zip("AB", (self._a, self._b), strict=True):
+            for position, backward in enumerate(record.passes[common:], common):
+                if backward.error:
+                    return f"Backward {position}, which only {side} has, raised."
+                if any(stats.nonfinite for stats in backward.totals.values()):
+                    return f"Backward {position}, which only {side} has, gives NaN or inf."
+        return ""
 
     def _weigh_the_forward(self) -> None:
         """Once a forward value differs, so do the gradients of calls that are the same on both sides."""
@@ -199,10 +219,10 @@ class _Comparison:
             if parting is not None:
                 result.why = f" The forward's values differ in {title(parting.address)}, though. {parting.why}"
             return
-        found = (max(pair.differences.values()) for pair in result.pairs if pair.address == result.first)
+        found = (max(pair.differences.values()) for pair in result.at_first())
         is_too_small = result.is_placed and forwards.largest < min(result.tolerance, 0.01 * max(found, default=0))
         if parting is not None and not is_too_small:
-            (result.first, result.why), result.is_placed = parting, True
+            (result.first, result.why, result.first_is_tap), result.is_placed = parting, True
         elif forwards.largest > result.tolerance:
             result.first, result.is_placed = "", False
             result.why = (
@@ -211,7 +231,7 @@ class _Comparison:
 
     def _coverage(self) -> str:
         a, b = self._a, self._b
-        paired = len({pair.address for pair in self.result.pairs})
+        paired = len({(pair.address, pair.is_tap) for pair in self.result.pairs})
         calls = f"{paired:,} of {count(self._totals[0], 'call')}"
         if self._totals[0] != self._totals[1]:
             calls = f"{paired:,} of A's {count(self._totals[0], 'call')} and B's {self._totals[1]:,}"

@@ -27,6 +27,7 @@ class Boundary(NamedTuple):
 class Parting(NamedTuple):
     address: str
     why: str
+    is_tap: bool = False
 
 
 def boundaries(record: TraceRecord) -> Iterator[Boundary]:
@@ -104,11 +105,11 @@ class Forwards:
         jump = self._jump()
         if jump is None:
             return None
-        address = self._addresses[0][jump.call]
+        address, is_tap = self._addresses[0][jump.call], self._records[0].calls[jump.call].kind == "tap"
         if lone := self._lone_call_before(jump):
             return lone
         if jump.leaving:
-            return Parting(address, f"Its output is the first value that differs. {self._cause(jump.call)}")
+            return Parting(address, f"Its output is the first value that differs. {self._cause(jump.call)}", is_tap)
         parent = self._records[0].calls[jump.call].parent
         while parent is not None and parent not in self._partner:
             parent = self._records[0].calls[parent].parent
@@ -116,7 +117,7 @@ class Forwards:
             why = f"Its own code, before it calls {address!r}, gives the first value that differs."
             return Parting(self._addresses[0][parent], f"{why} {self._cause(parent)}")
         why = "Its input differs already, so the cause is the batch, the seed, or code before it that was not traced."
-        return Parting(address, why)
+        return Parting(address, why, is_tap)
 
     def _lone_call_before(self, jump: Boundary) -> Parting | None:
         """A call that only one side has, which changes its input, and ran since the last value that agreed."""
@@ -129,7 +130,7 @@ class Forwards:
                 forward = record.calls[call].forward
                 if call not in paired and forward and not record.calls[call].passthrough:
                     why = f"Only {'AB'[side]} has this call, and the values first differ after it."
-                    return Parting(self._addresses[side][call], why)
+                    return Parting(self._addresses[side][call], why, record.calls[call].kind == "tap")
         return None
 
     def other_ops(self, call: int) -> str:

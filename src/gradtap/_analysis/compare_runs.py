@@ -23,6 +23,14 @@ def _apart(a: Floats | float, b: Floats | float) -> Floats:
     return numpy.where(same, 0.0, numpy.nan_to_num(difference, nan=1.0))
 
 
+def _told_apart(a: float, b: float) -> tuple[str, str]:
+    """Two different numbers, with as many digits as it takes to see that."""
+    texts, digits = (number(a), number(b)), 4
+    while texts[0] == texts[1] and digits <= 17:
+        texts, digits = (f"{a:,.{digits}g}", f"{b:,.{digits}g}"), digits + 1
+    return texts
+
+
 class _Pairing(NamedTuple):
     """The series that two layouts share, and their rows in each."""
 
@@ -84,7 +92,8 @@ class _Comparison:
         a, b = (view.steps[key] for view in self._views)
         for what, in_a, in_b in (("loss", a.loss, b.loss), ("gradient's norm", a.norm, b.norm)):
             if in_a is not None and in_b is not None and in_a != in_b and _apart(in_a, in_b) > self.result.tolerance:
-                return f"The {what} is {number(in_a)} in A and {number(in_b)} in B."
+                text_a, text_b = _told_apart(in_a, in_b)
+                return f"The {what} is {text_a} in A and {text_b} in B."
         return ""
 
     def run(self) -> Difference:
@@ -93,7 +102,7 @@ class _Comparison:
             why = self._step_differs(key)
             if why or (key in sampled and self._norms(key).apart.max(initial=0) > result.tolerance):
                 step, optimizer = key
-                result.step, result.why, result.first = step, why, ""
+                result.step, result.optimizer, result.why, result.first = step, optimizer, why, ""
                 later = next(((at, by) for at, by in self._sampled if by == optimizer and at >= step), None)
                 if later is None:
                     result.why += " No sampled step follows, so the layer is not known."
@@ -158,8 +167,19 @@ def _cause(differing: list[Series]) -> tuple[str, str]:
     return innermost(("update",))[0], "The gradients agree, but its update does not, so the optimizers differ."
 
 
+def _trouble_in_further_steps(side: str, view: View, other: View) -> str:
+    for key, step in view.steps.items():
+        if key not in other.steps and not step.skipped:
+            for what, value in (("loss", step.loss), ("gradient", step.norm)):
+                if value is not None and not math.isfinite(value):
+                    return f"At step {key[0]:,}, which only {side} has, the {what} is {number(value)}."
+    return ""
+
+
 def compare_runs(a: View, b: View) -> Difference:
     result = _Comparison(a, b).run()
+    result.is_partial = any(result.only) or a.steps.keys() != b.steps.keys()
+    result.beyond = _trouble_in_further_steps("B", b, a) or _trouble_in_further_steps("A", a, b)
     steps = [{step for step, _ in view.steps} for view in (a, b)]
     sampled = {step for step, _ in set(a.sampled) & set(b.sampled)}
     if result.first is not None:  # it stops at the first difference

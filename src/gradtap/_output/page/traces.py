@@ -1,48 +1,44 @@
-"""A trace's records as the page needs them. The page cuts each call's explanation out of the whole pass's."""
-
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+"""A trace's records as the page needs them."""
 
 from gradtap._analysis import gradients
-from gradtap._analysis.explain import PassIndex
-from gradtap._output.page.document import Content, site_data
-from gradtap._records import CallRecord, Gradient, PassRecord, Site, Stats, TraceRecord
-from gradtap._words import count, plain, title
+from gradtap._analysis.compare import Difference
+from gradtap._output.page.data import Data, Numbering, SideData, short, site_data
+from gradtap._output.page.moves import Moves
+from gradtap._output.page.trace_evidence import Evidence, Locator
+from gradtap._records import CallRecord, FindingRecord, Gradient, PassRecord, Site, Stats, TraceRecord
+from gradtap._words import count, plain
 
 # For a whole page, so that it stays small and quick.
 _MOST_CALL_ROWS = 16_000
 _MOST_MOVES = 24_000
 _MOST_PASSES = 16
-_QUIET, _BORN_HERE = 1, 2  # the flags of a move, as the page's scripts read them
+_MOST_PARAMETERS = 16_000
+_AROUND_EVIDENCE = 150  # ops on either side that are kept of a pass with too many
+_MOST_LOCATED = 200  # findings
+OUTSIDE = -1  # in place of a call: the code outside all those that are shown
 
 
-Item = TypeVar("Item", bound=Hashable)
+def trace_data(
+    record: TraceRecord, findings: list[FindingRecord], difference: Difference | None, share: float
+) -> SideData:
+    """`share` is the part of the page's limits that this trace may use."""
+    locator = Locator(record)
+    evidence = [locator.evidence(finding) for finding in findings[:_MOST_LOCATED]]
+    evidence += [None] * (len(findings) - len(evidence))
+    trace = _Trace(record, [each for each in evidence if each], difference, share)
+    failure = "The backward raised" if any(backward.error for backward in record.passes) else ""
+    return SideData(trace.data(), [each and trace.selection(each) for each in evidence], failure)
 
 
-class _Table(Generic[Item]):
-    """Numbers each distinct text or source line, so that the page holds it once."""
-
-    def __init__(self) -> None:
-        self.places: dict[Item, int] = {}
-
-    def __call__(self, item: Item) -> int:
-        return self.places.setdefault(item, len(self.places))
-
-
-def _short(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.5g}")
-
-
-def _norm(stats: Stats | None) -> float | None:
-    return None if stats is None else _short(stats.norm)
+def _statistics(stats: Stats) -> list[float | None]:
+    return [stats.numel, *map(short, (stats.mean, stats.var, stats.norm, stats.absmax)), stats.zeros, stats.nonfinite]
 
 
 def _numbers(gradient: Gradient) -> list[float | None] | str:
     """Its statistics, or why it has none."""
-    stats = gradient.stats
-    if stats is None:
+    if gradient.stats is None:
         return plain(gradient.unknown)
-    return [stats.numel, *map(_short, (stats.mean, stats.var, stats.norm, stats.absmax)), stats.zeros, stats.nonfinite]
+    return _statistics(gradient.stats)
 
 
 def _kind(call: CallRecord) -> str:
@@ -50,99 +46,142 @@ def _kind(call: CallRecord) -> str:
         return "tap"
     if call.passthrough:
         return "passthrough"
+    if call.no_grad:
+        return "no_grad"
     return ""
 
 
-def trace_data(record: TraceRecord, share: float) -> Content:
-    """`share` is the part of the page's limits that this trace may use."""
-    sites: _Table[Site | None] = _Table()
-    texts: _Table[str] = _Table()
-    notes = [plain(note) for note in record.notes]
-    addresses = record.addresses()
-    shown = _shown_calls(record, int(_MOST_CALL_ROWS * share), notes)
-    place: dict[int | None, int] = {None: -1}  # of each call, or of the nearest around it that is shown
-    calls: list[list[object]] = []
-    for index, call in enumerate(record.calls):
-        if index in shown:
-            place[index] = len(calls)
-            type_name = texts(plain(call.type))
-            calls.append([plain(addresses[index]), type_name, place[call.parent], sites(call.site), _kind(call)])
-        else:
-            place[index] = place[call.parent]
-    passes: list[Content] = []
-    rows_left, moves_left = _MOST_CALL_ROWS * share, _MOST_MOVES * share
-    for number, backward in enumerate(record.passes[:_MOST_PASSES]):
-        if passes:  # the first pass is always shown
-            rows_left -= len(shown & backward.gradients.keys())
-            if rows_left < len(calls) / 2:
-                break
-        data = _pass_data(record, backward, shown, place, sites)
-        if len(backward.steps) <= moves_left:
-            moves_left -= len(backward.steps)
-            data |= _moves(PassIndex(record, backward), place, sites, texts)
-        else:
-            notes.append(
-                f"Thinned: backward {number} has {len(backward.steps):,} ops, too many to explain here. "
-                "t.explain(name) and `gradtap report --explain` have them."
+class _Trace:
+    """What is thinned out is never the evidence for a finding, nor where two traces part."""
+
+    def __init__(
+        self, record: TraceRecord, evidence: list[Evidence], difference: Difference | None, share: float
+    ) -> None:
+        self._record, self._evidence, self._share = record, evidence, share
+        self._addresses = record.addresses()
+        self._sites: Numbering[Site | None] = Numbering()
+        self._texts: Numbering[str] = Numbering()
+        self._notes = [plain(note) for note in record.notes]
+        self._wanted_passes = [each.backward for each in evidence]
+        wanted_calls = [each.call for each in evidence]
+        if difference is not None:
+            apart = (pair for pair in difference.at_first() if max(pair.differences.values()) > difference.tolerance)
+            self._wanted_passes += [pair.backward for pair in apart][:1]
+            wanted_calls += [index for index, address in enumerate(self._addresses) if address == difference.first]
+        self._shown = self._shown_calls(wanted_calls)
+        self._place: dict[int | None, int] = {None: OUTSIDE}  # of each call, or of the nearest around it that is shown
+        places = {index: place for place, index in enumerate(self._shown)}
+        for index, call in enumerate(record.calls):
+            self._place[index] = places.get(index, self._place[call.parent])
+
+    def selection(self, evidence: Evidence) -> Data:
+        selection = {"view": "call", "pass": evidence.backward, "call": self._place[evidence.call], "op": evidence.op}
+        if evidence.parameter is not None:
+            selection |= {"view": "parameters", "parameter": plain(evidence.parameter)}
+        return selection
+
+    def data(self) -> Data:
+        record = self._record
+        calls, passes = self._calls(), self._passes()
+        site = record.passes[0].site if record.passes else None
+        return {
+            "name": "" if site is None else f"backward at {plain(site.label)}",
+            "summary": f"{count(len(calls), 'call')}, {count(len(record.passes), 'backward pass')}.",
+            "notes": self._notes,
+            "hasAllCalls": len(calls) == len(record.calls),
+            "calls": calls,
+            "passes": passes,
+            "sites": [site_data(site) for site in self._sites.places],
+            "texts": list(self._texts.places),
+        }
+
+    def _shown_calls(self, wanted: list[int | None]) -> list[int]:
+        calls, most = self._record.calls, int(_MOST_CALL_ROWS * self._share)
+        depths: list[int] = []
+        for call in calls:
+            depths.append(0 if call.parent is None else depths[call.parent] + 1)
+        selected = [index for index, call in enumerate(calls) if call.selected]
+        if len(selected) > most:
+            self._notes.append(f"Thinned: of {len(selected):,} calls, the {most:,} outermost and latest are shown.")
+        shown = set(sorted(selected, key=lambda index: (depths[index], -index))[:most])
+        for index in wanted:
+            while index is not None:
+                if calls[index].selected:
+                    shown.add(index)
+                index = calls[index].parent
+        return sorted(shown)
+
+    def _calls(self) -> list[list[object]]:
+        last_ops = {self._place[op.call]: index for index, op in enumerate(self._record.ops) if op.kind != "derived"}
+        rows: list[list[object]] = []
+        for place, index in enumerate(self._shown):
+            call = self._record.calls[index]
+            names = [plain(self._addresses[index]), self._texts(plain(call.type))]
+            rows.append([*names, self._place[call.parent], _kind(call), last_ops.get(place, -1)])
+        return rows
+
+    def _passes(self) -> list[Data]:
+        record = self._record
+        numbers = [number for number in self._wanted_passes if number < len(record.passes)]
+        numbers = list(dict.fromkeys([*numbers, *range(len(record.passes))]))[:_MOST_PASSES]
+        rows_left, moves_left = _MOST_CALL_ROWS * self._share, _MOST_MOVES * self._share
+        passes: list[Data] = []
+        for number in numbers:
+            backward = record.passes[number]
+            if passes:
+                rows_left -= len(backward.gradients.keys() & self._shown)
+                if rows_left < len(self._shown) / 2 and number not in self._wanted_passes[:3]:
+                    break
+            positions = list(range(len(backward.steps)))
+            if len(positions) <= moves_left:
+                moves_left -= len(positions)
+            else:
+                positions = self._near_evidence(number)
+                self._notes.append(
+                    f"Thinned: backward {number} has {len(backward.steps):,} ops, too many to explain here. "
+                    "t.explain(name) and `gradtap report --explain` have them."
+                )
+            moves = Moves(record, backward, self._place, self._sites, self._texts).data(positions)
+            passes.append({"number": number, **self._pass(backward, len(numbers)), **moves})
+        if len(passes) < len(record.passes):
+            self._notes.append(
+                f"Thinned: only {len(passes)} of {count(len(record.passes), 'backward pass')} are shown."
             )
-        passes.append(data)
-    if len(passes) < len(record.passes):
-        notes.append(f"Thinned: only {len(passes)} of {count(len(record.passes), 'backward pass')} are shown.")
-    return {
-        "summary": f"{count(len(calls), 'call')}, {count(len(record.passes), 'backward pass')}.",
-        "notes": notes,
-        "calls": calls,
-        "passes": passes,
-        "sites": [site_data(site) for site in sites.places],
-        "texts": list(texts.places),
-    }
+        return sorted(passes, key=lambda data: data["number"])
 
+    def _near_evidence(self, number: int) -> list[int]:
+        ops = {each.op for each in self._evidence if each.backward == number}
+        steps = self._record.passes[number].steps
+        near: set[int] = set()
+        for position, step in enumerate(steps):
+            if step.op in ops:
+                near.update(range(max(0, position - _AROUND_EVIDENCE), min(len(steps), position + _AROUND_EVIDENCE)))
+        return sorted(near)
 
-def _shown_calls(record: TraceRecord, most: int, notes: list[str]) -> set[int]:
-    depths: list[int] = []
-    for call in record.calls:
-        depths.append(0 if call.parent is None else depths[call.parent] + 1)
-    selected = [index for index, call in enumerate(record.calls) if call.selected]
-    if len(selected) > most:
-        notes.append(f"Thinned: of {len(selected):,} calls, the {most:,} outermost and latest are shown.")
-    return set(sorted(selected, key=lambda index: (depths[index], -index))[:most])
+    def _pass(self, backward: PassRecord, passes: int) -> Data:
+        rows = {}
+        for call in backward.gradients.keys() & self._shown:
+            entries = [
+                [gradient.side, plain(gradient.key), gradient.value, _numbers(gradient)]
+                for side in ("grad_output", "tap", "grad_input", "grad_params")
+                for gradient in gradients.distinct(backward, call, side)
+            ]
+            size = gradients.norm(backward, call, gradients.output_side(self._record, call))
+            rows[self._place[call]] = [short(size), short(gradients.gain(backward, call)), entries]
+        return {
+            "site": self._sites(backward.site),
+            "scale": backward.loss_scale,
+            "error": plain(backward.error),
+            "rows": rows,
+            "parameters": self._parameters(backward, int(_MOST_PARAMETERS * self._share) // passes),
+            "parameterCount": len(backward.params),
+        }
 
-
-def _pass_data(
-    record: TraceRecord, backward: PassRecord, shown: set[int], place: dict[int | None, int], sites: _Table[Site | None]
-) -> Content:
-    rows = {}
-    for call in shown & backward.gradients.keys():
-        entries = [
-            [gradient.side, plain(gradient.key), gradient.value, _numbers(gradient)]
-            for side in ("grad_output", "tap", "grad_input", "grad_params")
-            for gradient in gradients.distinct(backward, call, side)
+    def _parameters(self, backward: PassRecord, most: int) -> list[list[object]]:
+        shares = gradients.own_shares(self._record, backward)
+        wanted = {each.parameter for each in self._evidence}
+        return [
+            [self._texts(plain(name)), short(shares[name].norm) if name in shares else None, _statistics(stats)]
+            for place, (name, stats) in enumerate(backward.params.items())
+            if place < most or name in wanted
         ]
-        size = gradients.norm(backward, call, gradients.output_side(record, call))
-        rows[place[call]] = [_short(size), _short(gradients.gain(backward, call)), entries]
-    rewrites = []
-    for call, changes in backward.replaced.items():
-        for change in changes:
-            what = [change.side, plain(change.key), plain(change.hook), sites(change.site)]
-            rewrites.append([place[call], change.step, *what, _norm(change.before), _norm(change.after)])
-    about = {"site": sites(backward.site), "scale": backward.loss_scale, "error": plain(backward.error)}
-    return {**about, "rows": rows, "rewrites": rewrites[:_MOST_MOVES], "moves": None, "forks": {}}
-
-
-def _moves(index: PassIndex, place: dict[int | None, int], sites: _Table[Site | None], texts: _Table[str]) -> Content:
-    moves = []
-    for step in index.backward.steps:
-        move = index.move(step)
-        flags = 0
-        if move.kind == "gate" or index.only_rearranges(move, step):
-            flags += _QUIET
-        if move.born_here:
-            flags += _BORN_HERE
-        sent = [[flow.value, _short(flow.stats.norm), plain(index.parameter(flow.value))] for flow in step.sent]
-        words = [texts(plain(move.name)), texts(plain(move.reason)), sites(move.site)]
-        moves.append([*words, place[move.call], _short(move.received), step.received, sent, flags])
-    forks = {}
-    for value in (value for value, flows in index.consumers.items() if len(flows) > 1):
-        fork = index.fork(value, set(), {}, "")
-        forks[value] = [texts(plain(title(fork.name))), _norm(fork.total), texts(fork.reason)]
-    return {"moves": moves, "forks": forks}

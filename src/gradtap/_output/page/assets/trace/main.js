@@ -1,0 +1,89 @@
+"use strict";
+// Puts the views of one trace, or of two, together.
+
+const passBar = el("div", { id: "passes" });
+const callSection = el(HAS_TWO_SIDES ? "section.stacked" : "section.beside", { id: "calls" }, callList, detail);
+
+function drawPassBar() {
+  const labelOf = (number) => {
+    const places = PAGE.sides.map((side, at) => side.passes.has(number) && ofSide(at, side.passes.get(number).site?.label ?? "", " "));
+    return `${number}: ${places.filter(Boolean).join(", ")}`;
+  };
+  const options = PASS_NUMBERS.map((number) => [number, labelOf(number)]);
+  const choose = (pass) => select({ pass, op: null, from: null, to: null });
+  const lines = PAGE.sides.map((_, side) => {
+    const pass = passOf(side);
+    if (!pass) return remark(`${SIDE_LETTERS[side]} has no backward ${selection.pass} on this page.`);
+    return [
+      sourceLine(pass.site, ofSide(side, "Backward at ")),
+      pass.scale !== 1 && remark(ofSide(side, `The loss was scaled by ${number(pass.scale)}; these are true units.`)),
+      pass.error && el("p.bad", null, ofSide(side, `It raised ${pass.error}`)),
+    ];
+  });
+  fill(passBar, el("div.controls", null, options.length > 1 && chooser("Backward pass", "pass", options, selection.pass, choose), el("div", null, lines), zoomButton));
+}
+
+function fullestPass() {
+  return d3.greatest(PASS_NUMBERS, (number) => d3.sum(PAGE.sides, (side) => side.passes.get(number)?.rows.size));
+}
+
+// Where a newcomer should look first, if nothing is wrong: a block with a few ops of its own.
+function typicalCall(number) {
+  const side = PAGE.sides.find((each) => each.passes.has(number));
+  const reached = side.calls.filter((call) => side.passes.get(number).rows.has(call.id));
+  const totals = d3.rollup(reached, (calls) => calls.length, (call) => call.type);
+  const block = reached.find((call) => call.children.length > 1 && totals.get(call.type) > 1 && call.type !== "Sequential");
+  return (block ?? reached[0] ?? side.calls[OUTSIDE]).node;
+}
+
+function completeSelection(wanted) {
+  const pass = PASS_NUMBERS.includes(wanted.pass) ? wanted.pass : fullestPass();
+  const isZoomed = wanted.from != null && wanted.from >= 0 && wanted.to > wanted.from;
+  return {
+    view: wanted.view ?? "call",
+    side: PAGE.sides[wanted.side] ? wanted.side : 0,
+    pass,
+    call: NODES.has(wanted.call) ? wanted.call : typicalCall(pass).key,
+    op: wanted.op,
+    parameter: wanted.parameter || null,
+    from: isZoomed ? wanted.from : null,
+    to: isZoomed ? wanted.to : null,
+    finding: PAGE.findings[wanted.finding]?.evidence ? wanted.finding : null,
+  };
+}
+
+function selectionOfFinding(finding) {
+  const isAtCall = finding.evidence.view === "call" || finding.evidence.call !== OUTSIDE;
+  return { ...finding.evidence, side: finding.side, call: isAtCall ? callOf(finding).node.key : null };
+}
+
+function openingSelection() {
+  const parting = partingNode();
+  if (parting) return { call: parting.key, pass: PAGE.difference.pass };
+  const problem = PLACED_FINDINGS.find((finding) => finding.severity !== "note");
+  return problem ? selectionOfFinding(problem) : {};
+}
+
+function evidenceElements() {
+  if (selection.view === "parameters" && !parameterSection.hidden) {
+    parameterTable.revealChosen();
+    return { section: parameterSection, evidence: parameterTable.chosenRow ?? parameterTable.node };
+  }
+  return { section: detail, evidence: evidenceInDetail() };
+}
+
+if (PASS_NUMBERS.length) {
+  const hasCalls = PAGE.sides.some((side) => side.calls.length);
+  const advice = 'No module call was recorded. Name a tensor with gradtap.tap(x, "name") to see the way from the loss to it.';
+  fill(
+    VIEW,
+    el("section", null, el("h2", null, "Gradient size along the model"), passBar, hasCalls ? depthChart : el("p.remark", null, advice)),
+    callSection,
+    parameterSection);
+  addView(["pass"], drawPassBar);
+  addView(["pass", "call", "from", "to", "finding"], drawDepth);
+  addView(["pass", "call"], drawCalls);
+  addView(["side", "pass", "call", "op", "view", "finding"], drawDetail);
+  addView(["pass", "parameter"], drawParameters);
+  startNavigation({ complete: completeSelection, opening: openingSelection, ofFinding: selectionOfFinding, evidence: evidenceElements });
+}
