@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 MISSING = (
     "The page's tests need Chromium, and none was found or could be installed. Install chromium or Google Chrome, or "
-    "set CHROMIUM to its path. To test the rest alone: pytest --ignore tests/test_page.py"
+    "set CHROMIUM to its path. To test the rest alone: pytest --ignore tests/page"
 )
 
 

@@ -38,7 +38,7 @@ def run(cell):
     subprocess.run([python, "-m", "pip", "install", "-q", "--no-cache-dir", *wanted, *PACKAGES, "-e", ROOT], check=True)
     ask = "import platform, torch; print(f'Python {platform.python_version()}, torch {torch.__version__}')"
     label = subprocess.check_output([python, "-c", ask], text=True).strip()
-    tests = [python, "-m", "pytest", "-q", "-n2", "--dist=loadgroup", "--ignore=tests/test_page.py"]
+    tests = [python, "-m", "pytest", "-q", "-n2", "--dist=loadgroup", "--ignore=tests/page"]
     done = subprocess.run(tests, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     print(done.stdout if done.returncode else "", f"{label}: {done.stdout.splitlines()[-1]}", sep="", flush=True)
     return done.returncode

@@ -1,6 +1,7 @@
 """`compare` and its result."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from gradtap._analysis.compare import Difference, compare_traces
@@ -74,7 +75,7 @@ class Comparison(Displayed):
         self.first = difference.first
         self.step = difference.step
 
-    def _page(self, files: Sequence[str] = ()) -> dict[str, Any]:
+    def _page(self, files: Sequence[PurePath] = ()) -> dict[str, Any]:
         """`files` are those of two saved traces. A run knows its folder."""
         from gradtap._output.page import document
 

@@ -137,7 +137,7 @@ def diff(a: Path, b: Path, html: Path | None, no_source: bool) -> None:
     comparison = gradtap.compare(gradtap.load(a), gradtap.load(b))
     comparison._lines().write(sys.stdout)
     if html is not None:
-        _write_page(html, comparison._page(), no_source)
+        _write_page(html, comparison._page([a, b]), no_source)
 
 
 def _write_page(path: Path, content: dict[str, Any], no_source: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 from gradtap._analysis.compare import Difference
@@ -29,15 +30,15 @@ class _Headline(NamedTuple):
 def of_traces(
     traces: list[tuple[TraceRecord, list[FindingRecord]]],
     difference: Difference | None,
-    files: Sequence[str],
+    files: Sequence[PurePath],
     *,
     source: bool,
 ) -> Data:
     if not source:
         traces, difference = sourceless.traces(traces, difference)
     sides = [trace_data(record, findings, difference, 1 / len(traces)) for record, findings in traces]
-    for side, file in zip(sides, files, strict=False):
-        side.data["name"] = plain(file)
+    for side, name in zip(sides, _telling_ends([file.parts for file in files]), strict=False):
+        side.data["name"] = plain(name)
     return _content("trace", sides, [findings for _, findings in traces], difference)
 
 

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 from importlib import resources
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from gradtap._records import FindingRecord, TraceRecord
@@ -31,7 +32,7 @@ def is_page(path: str | os.PathLike[str]) -> bool:
 def of_traces(
     traces: list[tuple[TraceRecord, list[FindingRecord]]],
     difference: "Difference | None" = None,
-    files: Sequence[str] = (),
+    files: Sequence[PurePath] = (),
 ) -> Subject:
     return {"kind": "trace", "results": traces, "difference": difference, "files": files}
 

@@ -12,8 +12,6 @@ from gradtap._words import plain
 
 # By the kind of finding: the kind of row and the statistic that show it, in the table of all layers.
 _IN_THE_TABLE = {
-    "vanishing": ("grad_output", "norm"),
-    "exploding": ("grad_output", "norm"),
     "dead": ("activation", "zeros"),
     "cut": ("grad_output", "norm"),
     "unused": ("grad_output", "norm"),
@@ -22,6 +20,7 @@ _IN_THE_TABLE = {
     "hook": ("grad_input", "norm"),
     "wrong_backward": ("grad_input", "norm"),
 }
+_ALONG_THE_MODEL = frozenset({"vanishing", "exploding"})
 _IN_THE_LOSS = frozenset({"loss", "diverging", "mixing", "lookahead", "mode", "untrained", "unused", "cut"})
 Tracks = Mapping[int | None, Sequence[Series]]  # each optimizer's sampled series
 
@@ -41,6 +40,8 @@ def evidence(view: View, tracks: Tracks, finding: FindingRecord) -> Data | None:
         selection |= {"call": plain(name), "kind": found_kind, "measure": measure if found_kind == kind else "norm"}
         if finding.kind in _IN_THE_TABLE:
             selection["view"] = "table"
+        elif finding.kind in _ALONG_THE_MODEL:
+            selection["view"] = "depth"
     return selection
 
 

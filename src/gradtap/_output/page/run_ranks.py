@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradtap._analysis.ranks import View
-from gradtap._output.page.thinning import Point, Thinner, stretches
+from gradtap._output.page.thinning import CurvePoint, Thinner, stretches
 from gradtap._records import FindingRecord
 from gradtap._store.reader import Key, SampledRows
 
 _MOST_RANKS = 16
 _MOST_POINTS = 150
 _MOST_WEIGHINGS = 40  # each is read from disk for every rank
-Curves = dict[str, list[Point]]  # by quantity
+Curves = dict[str, list[CurvePoint]]  # by quantity
 
 
 def shown_ranks(view: View, findings: list[FindingRecord], notes: list[str]) -> dict[int, View]:
@@ -30,10 +30,10 @@ def rank_curves(ranks: dict[int, View], optimizer: int | None, thin: Thinner) ->
     for rank, view in ranks.items():
         for quantity, step, value in _quantities(view, optimizer, group):
             if value is not None:
-                curves[rank][quantity].append(Point(step, value))
+                curves[rank][quantity].append(CurvePoint(step, value))
     for key in _steps_to_weigh(ranks, optimizer, thin):
         for rank, gap in _weights_apart(ranks, key):
-            curves[rank]["weights"].append(Point(key[0], gap))
+            curves[rank]["weights"].append(CurvePoint(key[0], gap))
     return {rank: {name: thin(points, _MOST_POINTS) for name, points in own.items()} for rank, own in curves.items()}
 
 

@@ -11,7 +11,7 @@ from gradtap._errors import listed
 from gradtap._output.page.data import Data, SideData
 from gradtap._output.page.run_evidence import evidence
 from gradtap._output.page.run_ranks import rank_curves, shown_ranks
-from gradtap._output.page.thinning import MISSING, Point, Thinner, height, packed, span, stretches
+from gradtap._output.page.thinning import MISSING, CurvePoint, Thinner, height, packed, span, stretches
 from gradtap._output.run import describe
 from gradtap._records import FindingRecord
 from gradtap._store.reader import Floats, Indices, Key, RowLayout, SampledRows, Series, Store
@@ -95,18 +95,20 @@ class _Track:
             "ranks": [{"rank": rank, "curves": curves[rank], **self._norms(ranks[rank], len(ranks))} for rank in ranks],
         }
 
-    def _curve(self, column: str) -> list[Point]:
+    def _curve(self, column: str) -> list[CurvePoint]:
         values = {number: getattr(step, column) for number, step in self._steps.items()}
-        return self._thin([Point(number, value) for number, value in values.items() if value is not None], _MOST_POINTS)
+        return self._thin(
+            [CurvePoint(number, value) for number, value in values.items() if value is not None], _MOST_POINTS
+        )
 
     def _rates(self) -> list[Data]:
         """Groups of parameters that have the same rate throughout share a curve."""
-        by_group: dict[int, list[Point]] = defaultdict(list)
+        by_group: dict[int, list[CurvePoint]] = defaultdict(list)
         for number, step in self._steps.items():
             for group, rate in enumerate(step.rates):
                 if rate is not None:
-                    by_group[group].append(Point(number, rate))
-        alike: dict[tuple[Point, ...], list[str]] = defaultdict(list)
+                    by_group[group].append(CurvePoint(number, rate))
+        alike: dict[tuple[CurvePoint, ...], list[str]] = defaultdict(list)
         for group, points in by_group.items():
             alike[tuple(points)].append(str(group))
         if len(alike) > _MOST_RATES:

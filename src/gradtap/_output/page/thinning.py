@@ -14,7 +14,7 @@ _FLOAT32_RANGE = (1.2e-38, 3.4e38)
 T = TypeVar("T")
 
 
-class Point(NamedTuple):
+class CurvePoint(NamedTuple):
     step: int
     value: float
 
@@ -54,7 +54,7 @@ class Thinner:
     def __init__(self, marked: Collection[int], notes: list[str]) -> None:
         self.marked, self._notes = marked, notes
 
-    def __call__(self, points: list[Point], most: int) -> list[Point]:
+    def __call__(self, points: list[CurvePoint], most: int) -> list[CurvePoint]:
         """The two ends, and of each of `most` stretches its lowest and highest point and its first NaN or inf."""
         if len(points) <= 3 * most:
             return points

@@ -4,7 +4,7 @@ from gradtap._analysis import gradients
 from gradtap._analysis.compare import Difference
 from gradtap._output.page.data import Data, Numbering, SideData, short, site_data
 from gradtap._output.page.moves import Moves
-from gradtap._output.page.trace_evidence import Evidence, Locator
+from gradtap._output.page.trace_evidence import Locator, Spot
 from gradtap._records import CallRecord, FindingRecord, Gradient, PassRecord, Site, Stats, TraceRecord
 from gradtap._words import count, plain
 
@@ -54,9 +54,7 @@ def _kind(call: CallRecord) -> str:
 class _Trace:
     """What is thinned out is never the evidence for a finding, nor where two traces part."""
 
-    def __init__(
-        self, record: TraceRecord, evidence: list[Evidence], difference: Difference | None, share: float
-    ) -> None:
+    def __init__(self, record: TraceRecord, evidence: list[Spot], difference: Difference | None, share: float) -> None:
         self._record, self._evidence, self._share = record, evidence, share
         self._addresses = record.addresses()
         self._sites: Numbering[Site | None] = Numbering()
@@ -74,7 +72,7 @@ class _Trace:
         for index, call in enumerate(record.calls):
             self._place[index] = places.get(index, self._place[call.parent])
 
-    def selection(self, evidence: Evidence) -> Data:
+    def selection(self, evidence: Spot) -> Data:
         selection = {"view": "call", "pass": evidence.backward, "call": self._place[evidence.call], "op": evidence.op}
         if evidence.parameter is not None:
             selection |= {"view": "parameters", "parameter": plain(evidence.parameter)}

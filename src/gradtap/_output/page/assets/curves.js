@@ -26,11 +26,13 @@ function valuesAt(curves, x) {
 function smallestMark(curves, axis, nameOf) {
   const points = curves.filter((curve) => !curve.isReference)
     .flatMap((curve) => curve.points.filter((point) => Number.isFinite(point.y)).map((point) => ({ ...point, curve })));
-  const smallest = d3.least(points.reverse(), (point) => point.y);
+  const smallest = d3.least(d3.sort(points, (point) => -point.x), (point) => point.y); // of equals, the first that the gradient meets
   if (points.length < 2 || points.every((point) => point.y === smallest.y)) return {};
   const ring = Plot.dot([smallest], { x: "x", y: (point) => axis.place(point.y), r: 7, stroke: "var(--ink)", strokeWidth: 1.5, className: "smallest" });
   const where = [HAS_TWO_SIDES && `in ${smallest.curve.name}`, `at ${nameOf(smallest.x)}`].filter(Boolean).join(" ");
-  return { ring, key: el("span.smallest", null, `◯ smallest: ${number(smallest.y)} ${where}`) };
+  const largest = d3.max(points, (point) => point.y);
+  const range = smallest.y > 0 && `; the largest is ${number(largest / smallest.y)} times that`;
+  return { ring, key: el("span.smallest", null, `◯ smallest: ${number(smallest.y)} ${where}`, range) };
 }
 
 function curveMarks(curve, axis, { hasDots, isAlone }) {
@@ -43,7 +45,7 @@ function curveMarks(curve, axis, { hasDots, isAlone }) {
       x: "x", y: (point) => (isOrdinary(point) ? axis.place(point.y) : NaN), className: "curve",
       stroke: colour, strokeWidth: curve.isBold ? 2.4 : 1.5, strokeDasharray: curve.isDashed ? "5 3" : undefined,
     }),
-    Plot.dot(points.filter((point, index) => isOrdinary(point) && (hasDots || isIsolated(point, index))), { ...at, fill: colour, r: 2.2, className: "dots" }),
+    Plot.dot(points.filter((point, index) => isOrdinary(point) && ((hasDots && !curve.isReference) || isIsolated(point, index))), { ...at, fill: colour, r: 2.2, className: "dots" }),
     Plot.dot(points.filter((point) => point.y === 0 && !isOrdinary(point)), { ...at, stroke: colour, r: 3, className: "zero" }),
     Plot.dot(points.filter((point) => isSpoiled(point.y)), {
       ...at, symbol: "times", stroke: isAlone ? "var(--error)" : colour, strokeWidth: 2, r: 4, className: "nonfinite",
@@ -85,7 +87,7 @@ function curveChart(holder, allCurves, options) {
       Plot.axisY([...axis.labels.keys()], { tickFormat: (tick) => axis.labels.get(tick), label: null }),
       Plot.ruleX(isChosenWithin ? [chosen] : [], { stroke: "var(--ink)", strokeOpacity: 0.16, strokeWidth: 7, className: "chosen" }),
       flagMarks(flags, domain, innerWidth),
-      curves.map((curve) => curveMarks(curve, axis, { hasDots: places.length <= Math.min(MOST_DOTS, innerWidth / 5), isAlone: curves.length === 1 })),
+      d3.sort(curves, (curve) => !curve.isReference).map((curve) => curveMarks(curve, axis, { hasDots: places.length <= Math.min(MOST_DOTS, innerWidth / 5), isAlone: curves.length === 1 })),
       smallest.ring,
     ],
   });

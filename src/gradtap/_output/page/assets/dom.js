@@ -50,7 +50,7 @@ function swatch(background) {
 
 function sideHeading(side) {
   if (!HAS_TWO_SIDES) return null;
-  return el(`h3.side${side}`, null, SIDE_LETTERS[side], el("span.muted", null, ` ${PAGE.sides[side].name}`));
+  return el(`h3.side${side}`, null, ofSide(side, PAGE.sides[side].name));
 }
 
 // `options` is a list of [value, text].

@@ -82,6 +82,7 @@ function histogramChart(holder, layer, side) {
   const far = limits.filter((limit) => !near.includes(limit));
   const remarks = [
     "A stronger colour is a larger share of the entries that are not zero.",
+    histograms.some(({ steps }) => steps[0] < steps[1]) && "Where steps share a column, it is that of the largest gradient.",
     far.length > 0 && `Far off the chart: ${far.map((limit) => limit.text).join("; ")}.`,
     series.kind !== "activation" && near.length > 0 && histograms.some((each) => each.scale !== 1) && "Lines are the limits over the loss scale.",
   ];

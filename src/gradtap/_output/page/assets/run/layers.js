@@ -62,7 +62,7 @@ function drawDepth() {
   const curves = sideCurves((side) => pointsAt(side, columns[side]));
   if (!HAS_TWO_SIDES && columns[0] > 0) {
     curves[0].name = stepsText(tracks[0].columns[columns[0]]);
-    curves.push({ name: stepsText(tracks[0].columns[0]), colour: "var(--muted)", isDashed: true, isReference: true, points: pointsAt(0, 0) });
+    curves.push({ name: stepsText(tracks[0].columns[0]), colour: "var(--faint)", isReference: true, points: pointsAt(0, 0) });
   }
   const chosen = layers.findIndex((layer) => title(layer.name) === selection.call);
   curveChart(depthChart, curves, {
@@ -73,7 +73,7 @@ function drawDepth() {
     hasNames: true,
     marksSmallest: true,
     nameOf: (x) => layers[x].label,
-    pick: (x, options) => pickLayer(layers[x], options, { view: "table", kind: "grad_output" }),
+    pick: (x, options) => pickLayer(layers[x], options, { view: "depth", kind: "grad_output" }),
     legend: el("span", null, "At the outputs of the layers that learn. The input is on the left."),
   });
 }

@@ -60,6 +60,7 @@ function openingSelection() {
 function evidenceElements() {
   if (selection.view === "ranks" && !rankSection.hidden) return { section: rankSection, evidence: rankCharts[selection.side] };
   if (selection.view === "heat") return { section: heatSection };
+  if (selection.view === "depth" && !layersSection.hidden) return { section: layersSection, evidence: depthChart };
   if (selection.view === "table" && !layersSection.hidden) {
     if (layerQuery) {
       layerQuery = document.getElementById("search").value = "";

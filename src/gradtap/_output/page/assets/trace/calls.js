@@ -80,7 +80,7 @@ const callList = el("div", { id: "call-list" },
   el("p.legend", null,
     "grad out: the norm of the gradient at the call's output. gain: the norm at its input over that. zeros: of grad out. ",
     "NaN/inf: entries, in all of the call's gradients.",
-    HAS_TWO_SIDES && " apart: the norm of A − B over the larger norm, in the gradient that differs most."));
+    HAS_TWO_SIDES && " apart: a rough estimate of the norm of A − B over the larger norm, in the gradient that differs most."));
 
 function drawCalls() {
   const norms = [...(passOf(0)?.rows.values() ?? [])].map((row) => row.norm);

@@ -76,6 +76,6 @@ function drawDepth() {
     nameOf: (x) => layers[x].key,
     pick: (x, options) => pickLayer(layers[x], options),
     zoom: (from, to) => from < to && select({ from: Math.max(0, from), to }),
-    legend: el("span", null, "The input is on the left, and the gradient starts on the right. Click a point to see how it got its size; drag to zoom."),
+    legend: el("span", null, "The gradient runs from right to left: a steady fall is vanishing, a rise exploding. Click a point to see why; drag to zoom."),
   });
 }

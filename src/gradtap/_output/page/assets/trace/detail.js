@@ -1,7 +1,7 @@
 "use strict";
 // The chosen call: how the gradient came to it, its statistics, and the flow back through it.
 
-const STATISTIC_NAMES = ["entries", "mean", "variance", "norm", "largest", "zeros", "NaN/inf"];
+const STATISTIC_NAMES = ["entries", "mean", "var", "norm", "largest", "zeros", "NaN/inf"];
 const COUNTS = ["numel", "zeros", "nonfinite"];
 
 const detail = el("div", { id: "detail" });
