@@ -1,7 +1,7 @@
 """What the graph held for the backward: as rows, as a table by line and by module, and as a note on an error."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gradtap._errors import listed
@@ -39,7 +39,8 @@ class MemoryRows(list[dict[str, Any]]):
         if self._saved:
             _write_by_line(lines, self._saved, None if full else _MOST_LINES)
             _write_by_module(lines, self._record, self._saved, None if full else _MOST_MODULES)
-        _write_uncounted(lines, self._record.memory.uncounted if self._record.memory else [])
+        for why in why_uncounted(self._record.memory.uncounted if self._record.memory else []):
+            lines.wrap(("Not counted: ", "bold"), why)
         return lines
 
     def __repr__(self) -> str:
@@ -74,16 +75,19 @@ def _largest_first(
     return sorted(groups.items(), key=lambda group: -_total(group[1]))
 
 
-def _by_line(saved: list[SavedStorage]) -> list[tuple[Site | None, list[SavedStorage]]]:
+def by_line(saved: list[SavedStorage]) -> list[tuple[Site | None, list[SavedStorage]]]:
     """A library's line is one line, whoever called it."""
     groups = _largest_first(saved, lambda each: each.site and (each.site.file, each.site.line))
     return [(group[0].site, group) for _, group in groups]
 
 
+def by_tensor(saved: list[SavedStorage]) -> list[tuple[tuple[str, str, tuple[int, ...], bool], list[SavedStorage]]]:
+    return _largest_first(saved, lambda each: (each.op, each.dtype, each.shape, each.is_part))
+
+
 def _contents(saved: list[SavedStorage]) -> str:
     """The kind of tensor that takes the most room: "gelu: 4 × float32 [16, 64, 1024]"."""
-    kinds = _largest_first(saved, lambda each: (each.op, each.dtype, each.shape, each.is_part))
-    (op, dtype, shape, is_part), group = kinds[0]
+    (op, dtype, shape, is_part), group = by_tensor(saved)[0]
     text = f"{op}: "
     if len(group) > 1:
         text += f"{len(group):,} × "
@@ -101,9 +105,8 @@ def _write_totals(lines: "Lines", record: TraceRecord, saved: list[SavedStorage]
         return
     headline = f"{size(_total(saved))} saved for the backward"
     lines.wrap((headline, "bold"), f", in {count(len(saved), 'storage')}, parameters aside.")
-    devices = _largest_first(saved, lambda each: each.device)
-    if len(devices) > 1:
-        lines.wrap("By device: " + ", ".join(f"{size(_total(group))} on {device}" for device, group in devices) + ".")
+    if devices := devices_sentence(saved):
+        lines.wrap(devices)
     if len(record.passes) > 1 and not of_one_pass:
         by_pass = [0] * len(record.passes)
         for each in saved:
@@ -114,9 +117,23 @@ def _write_totals(lines: "Lines", record: TraceRecord, saved: list[SavedStorage]
             f"That is over {count(len(by_pass), 'pass')}. The largest graph, of pass {by_pass.index(most)}, "
             f"held {size(most)}."
         )
-    if record.passes and (unused := [each for each in saved if not each.passes]):
-        lines.wrap(f"No backward went through the ops that saved {size(_total(unused))} of it.")
+    if unused := unused_sentence(record, saved):
+        lines.wrap(unused)
     lines.blank()
+
+
+def devices_sentence(saved: list[SavedStorage]) -> str:
+    devices = _largest_first(saved, lambda each: each.device)
+    if len(devices) < 2:
+        return ""
+    return "By device: " + ", ".join(f"{size(_total(group))} on {device}" for device, group in devices) + "."
+
+
+def unused_sentence(record: TraceRecord, saved: list[SavedStorage]) -> str:
+    unused = [each for each in saved if not each.passes]
+    if not (record.passes and unused):
+        return ""
+    return f"No backward went through the ops that saved {size(_total(unused))} of it."
 
 
 def _amount(part: int, whole: int) -> str:
@@ -124,7 +141,7 @@ def _amount(part: int, whole: int) -> str:
 
 
 def _write_by_line(lines: "Lines", saved: list[SavedStorage], most: int | None) -> None:
-    whole, groups = _total(saved), _by_line(saved)
+    whole, groups = _total(saved), by_line(saved)
     lines.add((f"{'saved':>9} {'share':>5}  line", "bold"))
     for site, group in groups[:most]:
         amount = _amount(_total(group), whole)
@@ -139,20 +156,21 @@ def _write_by_line(lines: "Lines", saved: list[SavedStorage], most: int | None) 
     lines.blank()
 
 
-class _Module:
+class Holder:
     """All calls of one name under one parent, with those inside them."""
 
     def __init__(self, name: str, kind: str) -> None:
         self.name, self.kind = name, kind
         self.bytes = 0
-        self.children: dict[str, _Module] = {}
+        self.own: list[SavedStorage] = []  # saved by its own ops
+        self.children: dict[str, Holder] = {}
 
-    def child(self, name: str, kind: str) -> "_Module":
-        return self.children.setdefault(name, _Module(name, kind))
+    def child(self, name: str, kind: str) -> "Holder":
+        return self.children.setdefault(name, Holder(name, kind))
 
 
-def _tree(record: TraceRecord, saved: list[SavedStorage]) -> _Module:
-    top = _Module("", "")
+def module_tree(record: TraceRecord, saved: list[SavedStorage]) -> Holder:
+    top = Holder("", "")
     for call, group in _largest_first(saved, lambda each: each.call):
         path = []
         while call is not None:
@@ -162,6 +180,8 @@ def _tree(record: TraceRecord, saved: list[SavedStorage]) -> _Module:
         for name, kind in reversed(path or [("(outside the model)", "")]):
             module = module.child(name, kind)
             module.bytes += _total(group)
+        module.own += group
+        top.bytes += _total(group)
     order = {title(call.name): index for index, call in reversed(list(enumerate(record.calls)))}
     pending = [top]
     for module in pending:
@@ -170,14 +190,14 @@ def _tree(record: TraceRecord, saved: list[SavedStorage]) -> _Module:
     return top
 
 
-def _listing(top: _Module) -> list[tuple[int, _Module, int]]:
+def _listing(top: Holder) -> list[tuple[int, Holder, int]]:
     """Each module's depth and how many stand in its row: neighbours of one type and size are listed once."""
     rows = []
     pending = [(-1, top, 1)]
     while pending:
         depth, module, repeats = pending.pop()
         rows.append((depth, module, repeats))
-        runs: list[list[_Module]] = []
+        runs: list[list[Holder]] = []
         for child in module.children.values():
             if runs and (runs[-1][0].kind, runs[-1][0].bytes) == (child.kind, child.bytes) and child.children:
                 runs[-1].append(child)
@@ -192,7 +212,7 @@ def _write_by_module(lines: "Lines", record: TraceRecord, saved: list[SavedStora
 
     if not record.calls:
         return
-    whole, rows = _total(saved), _listing(_tree(record, saved))
+    whole, rows = _total(saved), _listing(module_tree(record, saved))
     # A module holds no less than one inside it, so the largest rows still form a tree.
     largest = sorted(range(len(rows)), key=lambda at: (-rows[at][1].bytes, rows[at][0]))
     lines.add((f"{'saved':>9} {'share':>5}  module, with those inside it", "bold"))
@@ -208,18 +228,18 @@ def _write_by_module(lines: "Lines", record: TraceRecord, saved: list[SavedStora
     lines.blank()
 
 
-def _write_uncounted(lines: "Lines", uncounted: list[Uncounted]) -> None:
+def why_uncounted(uncounted: list[Uncounted]) -> Iterator[str]:
     for why, reason in _WHY_UNCOUNTED.items():
         ops = [f"{each.op} at {each.site.label}" if each.site else each.op for each in uncounted if each.why == why]
         if ops:
-            lines.wrap(("Not counted: ", "bold"), f"{reason}: {listed(list(dict.fromkeys(ops)), 4, quote=False)}.")
+            yield f"{reason}: {listed(list(dict.fromkeys(ops)), 4, quote=False)}."
 
 
 def out_of_memory_note(record: TraceRecord, saved: list[SavedStorage]) -> str:
     if not saved:
         return "gradtap: the trace had counted nothing as saved for the backward, so the memory went elsewhere."
     text = [f"gradtap: {size(_total(saved))} had been saved for the backward, parameters aside. The largest lines:"]
-    for site, group in _by_line(saved)[:_LINES_IN_A_NOTE]:
+    for site, group in by_line(saved)[:_LINES_IN_A_NOTE]:
         place = f"{site.file}:{site.line}: {site.source}" if site else "(no line)"
         text += [f"{size(_total(group)):>11}  {place}", f"{'':15}{_contents(group)}"]
     text.append("t.memory() has every line and module. Checkpointing, a smaller batch or autocast would save less.")

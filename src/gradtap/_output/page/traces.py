@@ -3,6 +3,7 @@
 from gradtap._analysis import gradients
 from gradtap._analysis.compare import Difference
 from gradtap._output.page.data import Data, Numbering, SideData, short, site_data
+from gradtap._output.page.memory import memory_data
 from gradtap._output.page.moves import Moves
 from gradtap._output.page.trace_evidence import Locator, Spot
 from gradtap._records import CallRecord, FindingRecord, Gradient, PassRecord, Site, Stats, TraceRecord
@@ -13,6 +14,7 @@ _MOST_CALL_ROWS = 16_000
 _MOST_MOVES = 24_000
 _MOST_PASSES = 16
 _MOST_PARAMETERS = 16_000
+_MOST_HOLDERS = 8_000  # modules in the icicles of memory
 _AROUND_EVIDENCE = 150  # ops on either side that are kept of a pass with too many
 _MOST_LOCATED = 200  # findings
 OUTSIDE = -1  # in place of a call: the code outside all those that are shown
@@ -81,6 +83,9 @@ class _Trace:
     def data(self) -> Data:
         record = self._record
         calls, passes = self._calls(), self._passes()
+        graphs = [data["number"] for data in passes] or [None]  # a forward alone holds memory too
+        most = int(_MOST_HOLDERS * self._share) // len(graphs)
+        memory = [[number, memory_data(record, number, most, self._sites, self._texts)] for number in graphs]
         site = record.passes[0].site if record.passes else None
         return {
             "name": "" if site is None else f"backward at {plain(site.label)}",
@@ -89,6 +94,7 @@ class _Trace:
             "hasAllCalls": len(calls) == len(record.calls),
             "calls": calls,
             "passes": passes,
+            "memory": memory,
             "sites": [site_data(site) for site in self._sites.places],
             "texts": list(self._texts.places),
         }

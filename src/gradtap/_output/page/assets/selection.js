@@ -3,6 +3,7 @@
 //
 //   side, pass, optimizer, rank, call, op, step   what is looked at
 //   parameter, entry, kind, measure, quantity     which of its numbers
+//   module                                        the top of the icicle of memory
 //   from, to                                      the zoom
 //   view                                          the section that it is about
 //   finding                                       the finding that led here, if one did
@@ -78,12 +79,16 @@ function bringIntoSight(element, height = element.offsetHeight) {
   else if (box.top + needed > bottom) scrollBy(0, box.top + needed - bottom);
 }
 
+function scrollToTop(section) {
+  scrollBy(0, section.getBoundingClientRect().top - freeSpan()[0]);
+}
+
 // The section goes to the top of the window, unless the evidence in it would then be out of sight.
 function revealEvidence() {
   document.querySelector(".evidence")?.classList.remove("evidence");
   const { section, evidence } = navigation.evidence();
   const [top, bottom] = freeSpan();
-  scrollBy(0, section.getBoundingClientRect().top - top);
+  scrollToTop(section);
   if (!evidence) return;
   evidence.classList.add("evidence");
   const box = evidence.getBoundingClientRect();

@@ -63,6 +63,12 @@ function percent(share) {
   return `${whole(100 * share)}%`;
 }
 
+function bytes(amount) {
+  if (amount < 1024) return `${amount} B`;
+  const power = Math.min(Math.floor(Math.log2(amount) / 10), 4);
+  return `${number(amount / 1024 ** power)} ${" KMGT"[power]}iB`;
+}
+
 function count(howMany, noun) {
   return `${whole(howMany)} ${noun}${howMany === 1 ? "" : "s"}`;
 }

@@ -77,7 +77,7 @@ function evidenceElements() {
 if (OPTIMIZERS.length) {
   const TIME = ["optimizer", "from", "to", "finding"];
   const LAYER = ["kind", "call", "entry"];
-  fill(VIEW, toolbar, overviewSection, heatSection, layerSection, layersSection, rankSection);
+  fill(VIEW, contents, toolbar, overviewSection, heatSection, layerSection, layersSection, rankSection);
   addView(["optimizer", "from", "to", "step"], drawToolbar);
   addView([...TIME, "step"], drawOverview);
   addView(["optimizer", "kind", "measure"], drawHeatControls);
@@ -89,5 +89,8 @@ if (OPTIMIZERS.length) {
   addView(["optimizer", ...LAYER, "step"], drawLayerTable);
   addView(["optimizer", "call", "step"], drawDepth);
   addView([...TIME, ...LAYER, "step", "rank", "quantity"], drawRanks);
+  addView(["optimizer"], () => drawContents([
+    ["Loss and norm", overviewSection], ["Every layer over time", heatSection], ["One layer", layerSection], ["One step", layersSection], ["Ranks", rankSection],
+  ]));
   startNavigation({ complete: completeSelection, opening: openingSelection, ofFinding: selectionOfFinding, evidence: evidenceElements });
 }

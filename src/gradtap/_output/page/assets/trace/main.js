@@ -2,6 +2,7 @@
 // Puts the views of one trace, or of two, together.
 
 const passBar = el("div", { id: "passes" });
+const depthSection = el("section", null, el("div.head", null, el("h2", null, "Gradient size along the model"), zoomButton));
 const callSection = el(HAS_TWO_SIDES ? "section.stacked" : "section.beside", { id: "calls" }, callList, detail);
 
 function drawPassBar() {
@@ -20,7 +21,7 @@ function drawPassBar() {
       pass.error && el("p.bad", null, ofSide(side, `It raised ${pass.error}`)),
     ];
   });
-  fill(passBar, el("div.controls", null, options.length > 1 && chooser("Backward pass", "pass", options, selection.pass, choose), el("div", null, lines), zoomButton));
+  fill(passBar, el("div.controls", null, options.length > 1 && chooser("Backward pass", "pass", options, selection.pass, choose), el("div", null, lines)));
 }
 
 function fullestPass() {
@@ -38,14 +39,16 @@ function typicalCall(number) {
 
 function completeSelection(wanted) {
   const pass = PASS_NUMBERS.includes(wanted.pass) ? wanted.pass : fullestPass();
+  const isHolder = PAGE.sides.some((_, side) => memoryOf(side, pass)?.byKey.has(wanted.module));
   const isZoomed = wanted.from != null && wanted.from >= 0 && wanted.to > wanted.from;
   return {
     view: wanted.view ?? "call",
     side: PAGE.sides[wanted.side] ? wanted.side : 0,
     pass,
-    call: NODES.has(wanted.call) ? wanted.call : typicalCall(pass).key,
+    call: NODES.has(wanted.call) || pass == null ? wanted.call : typicalCall(pass).key,
     op: wanted.op,
     parameter: wanted.parameter || null,
+    module: isHolder ? wanted.module : null,
     from: isZoomed ? wanted.from : null,
     to: isZoomed ? wanted.to : null,
     finding: PAGE.findings[wanted.finding]?.evidence ? wanted.finding : null,
@@ -65,6 +68,7 @@ function openingSelection() {
 }
 
 function evidenceElements() {
+  if (selection.view === "memory" || !PASS_NUMBERS.length) return { section: memorySection };
   if (selection.view === "parameters" && !parameterSection.hidden) {
     parameterTable.revealChosen();
     return { section: parameterSection, evidence: parameterTable.chosenRow ?? parameterTable.node };
@@ -75,15 +79,17 @@ function evidenceElements() {
 if (PASS_NUMBERS.length) {
   const hasCalls = PAGE.sides.some((side) => side.calls.length);
   const advice = 'No module call was recorded. Name a tensor with gradtap.tap(x, "name") to see the way from the loss to it.';
-  fill(
-    VIEW,
-    el("section", null, el("h2", null, "Gradient size along the model"), passBar, hasCalls ? depthChart : el("p.remark", null, advice)),
-    callSection,
-    parameterSection);
+  depthSection.append(hasCalls ? depthChart : el("p.remark", null, advice));
+  fill(VIEW, contents, passBar, depthSection, callSection, parameterSection);
   addView(["pass"], drawPassBar);
   addView(["pass", "call", "from", "to", "finding"], drawDepth);
   addView(["pass", "call"], drawCalls);
   addView(["side", "pass", "call", "op", "view", "finding"], drawDetail);
   addView(["pass", "parameter"], drawParameters);
-  startNavigation({ complete: completeSelection, opening: openingSelection, ofFinding: selectionOfFinding, evidence: evidenceElements });
 }
+VIEW.append(memorySection);
+addView(["pass", "module"], drawMemory);
+addView(["pass"], () => drawContents([
+  ["Along the model", depthSection], ["Calls", callSection], ["Parameters", parameterSection], ["Saved memory", memorySection],
+]));
+startNavigation({ complete: completeSelection, opening: openingSelection, ofFinding: selectionOfFinding, evidence: evidenceElements });
