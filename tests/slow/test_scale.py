@@ -1,5 +1,7 @@
 """Sharded, staged and replicated training on two CPU ranks gives the numbers of one process."""
 
+import json
+
 import pytest
 import scale
 from helpers import ROOT, flat, only, problems
@@ -50,6 +52,23 @@ def test_a_step_that_deepspeed_skips_is_a_note(run_of):
     assert ({finding.kind for finding in run.findings}, skipped[0]) == ({"skipped"}, 0)
     assert steps_of(run, "applied_grad") == [step for step in range(scale.STEPS) if step not in skipped]
     assert steps_of(run, "update") == [step for step in range(0, scale.STEPS, 2) if step not in skipped]
+
+
+def test_a_trace_divides_out_deepspeeds_loss_scale(tmp_path):
+    ways = ["zero2-traced", "zero2-fp16-traced"]
+    torchrun(ROOT / "tests/slow/scale.py", tmp_path, *ways)
+    plain, scaled = (gradtap.load(tmp_path / f"{way}-0.json") for way in ways)
+    assert (plain["c"].loss_scale, scaled["c"].loss_scale) == (1, 256)
+    true, found = ([row["norm"] for row in rows_of(trace, "grad_output", name="c")] for trace in (plain, scaled))
+    assert len(true) == 2 * scale.STEPS
+    assert found == pytest.approx(true, rel=3e-2)
+
+
+def test_check_takes_deepspeeds_overflow_for_routine(tmp_path):
+    script = [ROOT / "tests/slow/scale.py", tmp_path, "zero2-fp16-overflow-bare"]
+    torchrun("-m", "gradtap", "check", "--json", tmp_path / "found.json", *script)
+    findings = json.loads((tmp_path / "found.json").read_text())["findings"]
+    assert {(finding["kind"], finding["severity"]) for finding in findings} == {("skipped", "note")}
 
 
 @pytest.mark.parametrize("way", ["pipe-unclipped", "pipe-gpipe-unclipped"])
