@@ -10,13 +10,15 @@ import threading
 import tracemalloc
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy
 import pytest
 import torch
 from helpers import Fn, line_marked, mlp, only
 from torch import nn
-from training import Net, batch, fragile_line, loss_of, rows_of, train
+from training import Net, assert_same_rows, batch, fragile_line, loss_of, rows_of, train
 
 import gradtap
 from gradtap._watch import child
@@ -247,3 +249,53 @@ def test_a_nan_is_raised_from_a_folder_whose_name_is_not_utf8(tmp_path):
     with pytest.raises(gradtap.GradtapError, match="not applied"), gradtap.watch(model, tmp_path, on_nonfinite="raise"):
         train(model, 5, loss=lambda m, step: m(batch(step)[0] * (step < 4)).sum())
     assert only(gradtap.load(tmp_path), "nonfinite").line == 1
+
+
+def test_a_loop_on_another_thread_is_not_taken_for_the_watched_one(tmp_path):
+    def run(path, meanwhile):
+        class Interrupted(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(meanwhile).result()
+                for parameter in self.param_groups[0]["params"]:
+                    parameter -= 0.01 * parameter.grad
+
+        torch.manual_seed(0)
+        model = Net().eval()
+        optimizer = Interrupted(model.parameters(), {})
+        with gradtap.watch(model, path, every=1):
+            train(model, 4, optimizer)
+        return gradtap.load(path)
+
+    other, readers = Net().eval(), set()
+
+    class Parameter(nn.Parameter):
+        @property
+        def grad(self):
+            readers.add(threading.current_thread())  # on another thread, the loop could free it under the reader
+            return super().grad
+
+        @grad.setter
+        def grad(self, grad):
+            torch.Tensor.grad.__set__(self, grad)
+
+    with mock.patch.object(nn.modules.linear, "Parameter", Parameter):
+        alone, beside = run(tmp_path / "a", lambda: None), run(tmp_path / "b", lambda: train(other, 1))
+    assert readers == {threading.current_thread()}
+    assert_same_rows(beside.rows(), alone.rows())
+    assert [finding.message for finding in beside.findings] == [finding.message for finding in alone.findings]
+
+
+def test_the_loop_is_checked_on_the_thread_that_trains_the_model(tmp_path):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def never_clearing():
+        for step in range(10):
+            loss_of(model, step).backward()
+            optimizer.step()
+
+    with ThreadPoolExecutor(1) as pool, gradtap.watch(model, tmp_path):
+        pool.submit(never_clearing).result()
+    only(gradtap.load(tmp_path), "stale")

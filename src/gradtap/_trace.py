@@ -11,6 +11,7 @@ from gradtap import _torch
 from gradtap._addresses import Addresses
 from gradtap._analysis import gradients
 from gradtap._calls.call import Call
+from gradtap._calls.loop import LoopThread
 from gradtap._calls.names import Model, Names
 from gradtap._calls.selectors import Where
 from gradtap._calls.session import Session
@@ -83,7 +84,7 @@ def trace(
     recorder, memory = _recorder(names, where, keep)
     if inside or force_grad:
         recorder.capture.mode.alterations = Alterations(inside=inside, force_grad=force_grad)
-    own = Diagnosis(Training(names))
+    own = Diagnosis(Training(names), thread=LoopThread())
     recorder.context.observe(TimeLog(recorder.context, recorder.ops, own.training.unchecked))
     own.examine(recorder, FirstSteps(), *([Verifying()] if verify else []))
     return Trace(recorder.record, recorder.kept, _Open(recorder, memory, own, ends_diagnosis=True))

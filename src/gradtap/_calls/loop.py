@@ -65,7 +65,20 @@ class LoopListener:
         """A `GradScaler` has ended its round, whether or not anything stepped."""
 
 
-_listeners: list[LoopListener] = []
+@dataclass(eq=False)
+class LoopThread:
+    """The thread that runs one loop, at first the current one.
+
+    Told of another thread's events, a listener would read a `.grad` while this one frees it, which can crash Python.
+    """
+
+    ident: int = field(default_factory=threading.get_ident)
+
+    def move_here(self) -> None:
+        self.ident = threading.get_ident()
+
+
+_listeners: list[tuple[LoopListener, LoopThread | None]] = []
 _lock = threading.Lock()
 
 
@@ -81,18 +94,18 @@ _steps: ThreadCallStack[RunningStep] = ThreadCallStack()
 
 
 @contextlib.contextmanager
-def listening(listener: LoopListener) -> Iterator[None]:
-    """Unlike torch's own hooks, a listener may come and go in the middle of an event."""
+def listening(listener: LoopListener, thread: LoopThread | None = None) -> Iterator[None]:
+    """To one thread, or to all. Unlike torch's own hooks, a listener may come and go in the middle of an event."""
     follow_passes()
     with _wrapped:
         with _lock:
-            _listeners.append(listener)
+            _listeners.append((listener, thread))
             _step_hooks.update()
         try:
             yield
         finally:
             with _lock:
-                _listeners.remove(listener)
+                _listeners.remove((listener, thread))
                 _step_hooks.update()
 
 
@@ -147,7 +160,9 @@ def _audience(*, last_first: bool = False) -> list[LoopListener]:
     """Of the end of something, the last listener hears first: a trace is then complete when its opener reads it."""
     if is_silent():
         return []
-    return _listeners[::-1] if last_first else list(_listeners)
+    here, in_backward = threading.get_ident(), _torch.graph_task() != -1  # a backward may be on a device's thread
+    found = [listener for listener, thread in list(_listeners) if thread is None or thread.ident == here or in_backward]
+    return found[::-1] if last_first else found
 
 
 # Passes

@@ -71,14 +71,18 @@ class _Examination(Observer):
 
 
 class Diagnosis:
-    """Follows a program's loop until it is closed, and its ops for as long as it is given a recorder."""
+    """Follows a program's loop until it is closed, and its ops for as long as it is given a recorder.
 
-    def __init__(self, training: Training, *given: object) -> None:
+    It follows the loop on one `thread`, or else on all, as for a whole script.
+    """
+
+    def __init__(self, training: Training, *given: object, thread: loop.LoopThread | None = None) -> None:
         self.training = training
         self._checks = Checks(training, *given)
         self._examination: _Examination | None = None
         self._settled: list[FindingRecord] = []  # of earlier recorders
         self._has_failed = False
+        self._thread = thread
         self._listening = contextlib.ExitStack()
         if training.from_start:
             self._listening.enter_context(setup.listening_closely)
@@ -88,7 +92,7 @@ class Diagnosis:
         for piece in pieces:
             shielded: Any = _Shielded(piece, self.fail)
             if isinstance(piece, loop.LoopListener):
-                stack.enter_context(loop.listening(shielded))
+                stack.enter_context(loop.listening(shielded, self._thread))
             if isinstance(piece, setup.SetupListener):
                 stack.enter_context(setup.listening(shielded))
 

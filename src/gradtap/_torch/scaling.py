@@ -1,5 +1,6 @@
 """The loss scale. `GradScaler.scale` is wrapped to mark the node of its result, and a backward looks for that mark."""
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -37,13 +38,15 @@ def scale_of(scaler: GradScaler) -> Tensor | None:
 def marking_scale(scale: Callable[..., object], scaler: GradScaler, *args: object, **kwargs: object) -> object:
     """The wrapper of `GradScaler.scale`."""
     if torch.compiler.is_dynamo_compiling():
-        _note_compiled(scaler)
+        _note_compiled(id(scaler))
         return scale(scaler, *args, **kwargs)
     return _marked(scale(scaler, *args, **kwargs), scaler)
 
 
-def _note_compiled(scaler: GradScaler) -> None:
-    _compiled_scalers.add(scaler)
+def _note_compiled(address: int) -> None:
+    """The dynamo of PyTorch 2.9 can hand over no object, only its `id`. The frame being compiled keeps it alive."""
+    if isinstance(scaler := ctypes.cast(address, ctypes.py_object).value, GradScaler):
+        _compiled_scalers.add(scaler)
 
 
 run_while_compiling(_note_compiled)

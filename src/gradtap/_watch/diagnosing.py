@@ -36,19 +36,26 @@ class Diagnosing(loop.LoopListener):
         self._first_step: int | None = None
         self._written: set[object] = set()
         self._listening = contextlib.ExitStack()
+        self._thread = None if from_start else loop.LoopThread()
 
     def attach(self) -> None:
-        self._listening.enter_context(loop.listening(self))
+        self._listening.enter_context(loop.listening(self, self._thread))
         names, watch = Names(self._model), self._watch
         self._training = Training(names, meter=watch.meter, from_start=self._from_start, step_number=watch.step_number)
-        self.diagnosis = Diagnosis(self._training)
+        self.diagnosis = Diagnosis(self._training, thread=self._thread)
         if self._from_start:
             self._start_tracing()
 
     def forward_begins(self, module: nn.Module, args: Args, frame: FrameType | None) -> None:
         """The trace starts only now, when it is known that the model is not compiled."""
         if not (self._has_traced or self._watch.attachments.compiled or frame is None):
+            self.follow_this_thread()
             self._start_tracing().enter(module, args, frame)
+
+    def follow_this_thread(self) -> None:
+        """The model may be trained on another thread than the one that opened the watch."""
+        if self._thread is not None:
+            self._thread.move_here()
 
     def _start_tracing(self) -> Recorder:
         self._has_traced = True

@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -84,6 +85,7 @@ class Steps(Follower):
         self._clears = 0
         self._discarded: list[Pending] = []  # until their norms are known
         self._updating: _Updating | None = None
+        self._stepping: weakref.ref[Optimizer] | None = None  # the optimizer of the latest update
         self._late: list[SampledStep] = []  # on a GPU their last numbers come with the next step's transfer
         self._unnamed: set[int] = set()  # ids of parameters that are guarded, and have no rows
         self._step = self.tracks.next_step(Track(None))  # the number of the one that is under way
@@ -169,6 +171,7 @@ class Steps(Follower):
         self.safely(self.tracks.note_pass, backward)
 
     def pass_recorded(self, backward: WatchedPass) -> None:
+        self.diagnosing.follow_this_thread()
         if self.tracks.any_optimizer or self._clock is not None:
             self._unclaimed = None
         elif not self._is_undecided():
@@ -253,16 +256,17 @@ class Steps(Follower):
             self.safely(self._before_update, step)
 
     def _before_update(self, step: loop.RunningStep) -> None:
-        self._updating = None
         if step.in_backward:  # the end of the pass is then the step's
             self.tracks.ignore(step.optimizer)
             self._unclaimed = None
             return
         track = self.tracks.of_step(step.optimizer, after_pass=bool(self.pending.passes))
         if track is not None:
+            self._stepping = weakref.ref(step.optimizer)
             self.begin_update(track, Update(step.optimizer, step.scale, step.skipped, None, track.steps_copies))
 
     def begin_update(self, track: Track, update: Update) -> None:
+        self._updating = None
         if track in self.pending.stepped or not self.rounds:  # no backward was seen since its last step
             self.begin()
         sample = self._take_step(track, update, self.pending)
@@ -276,7 +280,8 @@ class Steps(Follower):
             held.grads = []
 
     def after_step(self, step: loop.RunningStep) -> None:
-        if not (step.in_backward or self.paused):
+        is_own = self._stepping is not None and self._stepping() is step.optimizer
+        if is_own and not (step.in_backward or self.paused):  # another thread may step a model of its own meanwhile
             self.safely(self.end_update)
 
     def end_update(self, was_skipped: bool = False) -> None:
