@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from gradtap._compare import Comparison, compare
     from gradtap._findings import Finding
     from gradtap._load import load
+    from gradtap._parts import Split
     from gradtap._rewrite.custom import custom_backward
     from gradtap._rewrite.hook import Hook, hook
     from gradtap._run import Run
@@ -55,6 +56,7 @@ __all__ = [
     "GradtapWarning",
     "Hook",
     "Run",
+    "Split",
     "Tap",
     "Trace",
     "Watch",
@@ -79,6 +81,7 @@ _HOMES = {
     "Finding": "_findings",
     "Hook": "_rewrite.hook",
     "Run": "_run",
+    "Split": "_parts",
     "Tap": "_traced",
     "Trace": "_trace",
     "Watch": "_watch.watch",

@@ -312,6 +312,7 @@ class TraceRecord(Struct, omit_defaults=True):
     findings: list[FindingRecord] = []
     notes: list[str] = []
     idle: dict[str, str] = {}  # modules that never ran, and why
+    split_by: Literal["", "samples", "terms"] = ""
     is_numbered: bool = True  # False where only findings come of it, so that no one could look a number up
     memory: MemoryRecord | None = None  # None where it was not recorded
 

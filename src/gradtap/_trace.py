@@ -31,7 +31,9 @@ from gradtap._findings import Finding
 from gradtap._measure.sketches import sketch
 from gradtap._output.display import Displayed
 from gradtap._output.memory import MemoryRows, out_of_memory_note
+from gradtap._parts import Split, only_split
 from gradtap._records import FindingRecord, TraceRecord
+from gradtap._split.splitter import By, SplitOptions, Splitter
 from gradtap._store import traces
 from gradtap._traced import Tap, TracedCall
 from gradtap._words import count
@@ -49,6 +51,8 @@ def trace(
     *,
     keep: Keep = "grads",
     verify: bool = False,
+    split: By | None = None,
+    batch_dim: int = 0,
     inside: bool = False,
     force_grad: bool = False,
 ) -> "Trace":
@@ -69,6 +73,9 @@ def trace(
         keep: "stats" keeps no tensors, "grads" keeps the gradients, and "all" keeps the forward values too.
         verify: Whether to run the checks that call your code again. They test each custom `autograd.Function` by
             finite differences, and ask whether samples depend on each other or positions see their own targets.
+        split: "samples" or "terms" divides the parameters' gradient among the batch's samples, or the loss's summands.
+            Read it as `t.split`.
+        batch_dim: The axis of the outermost call's first tensor that numbers the samples.
         inside: Whether to open attention and the recurrent layers into their parts, which selectors and `explain` then
             see. `where=torch.softmax` gives the attention weights, and `where=torch.lstm_cell` an LSTM's time steps.
             Results then agree with a plain run to rounding.
@@ -80,8 +87,9 @@ def trace(
     """
     if keep not in ("stats", "grads", "all"):
         raise GradtapError(f"keep must be 'stats', 'grads' or 'all', not {keep!r}.")
+    options = SplitOptions.of(split, batch_dim)
     names = Names(model)
-    recorder, memory = _recorder(names, where, keep)
+    recorder, memory = _recorder(names, where, keep, options)
     if inside or force_grad:
         recorder.capture.mode.alterations = Alterations(inside=inside, force_grad=force_grad)
     own = Diagnosis(Training(names), thread=LoopThread())
@@ -90,19 +98,21 @@ def trace(
     return Trace(recorder.record, recorder.kept, _Open(recorder, memory, own, ends_diagnosis=True))
 
 
-def trace_within(diagnosis: Diagnosis) -> "Trace":
+def trace_within(diagnosis: Diagnosis, split: SplitOptions | None = None) -> "Trace":
     """A trace of every model, for a part of a program whose loop is followed for longer."""
-    recorder, memory = _recorder(diagnosis.training.names, "**", "stats")
+    recorder, memory = _recorder(diagnosis.training.names, "**", "stats", split)
     recorder.context.observe(TimeLog(recorder.context, recorder.ops, diagnosis.training.unchecked))
     diagnosis.examine(recorder, FirstSteps())
     return Trace(recorder.record, recorder.kept, _Open(recorder, memory, diagnosis, ends_diagnosis=False))
 
 
-def _recorder(names: Names, where: Where, keep: Keep) -> tuple[Recorder, MemoryLog]:
+def _recorder(names: Names, where: Where, keep: Keep, split: SplitOptions | None) -> tuple[Recorder, MemoryLog]:
     """With the observers that only a trace which someone will read needs."""
     recorder = Recorder(names, where, keep)
     memory = MemoryLog(recorder.context, recorder.ops, out_of_memory_note)
-    recorder.context.observe(Fingerprints(recorder.context), ShareLog(recorder.context), memory)
+    recorder.context.observe(Fingerprints(recorder.context), ShareLog(recorder.context, recorder.ops), memory)
+    if split is not None:
+        Splitter(recorder.context, split)
     return recorder, memory
 
 
@@ -206,6 +216,17 @@ class Trace(Session, Displayed):
         >>> t.passes[1]["fc"].grad_output
         """
         return [Trace(self._record, self._kept, None, index) for index in self._pass_numbers()]
+
+    @property
+    def split(self) -> Split:
+        """The parameters' gradient by sample or by term, as a `Split`. It needs `trace(split=...)`.
+
+        >>> t.split.shares()
+
+        Where several passes reached the parameters, read `t.passes[k].split`. If the pass could not be split, this
+        raises a `GradtapError` that says why.
+        """
+        return only_split(self._record, self._pass_numbers(), self._kept.names if self._kept else None)
 
     def __iter__(self) -> Iterator[Call]:
         """Iterate over `calls`."""
@@ -378,11 +399,14 @@ class Trace(Session, Displayed):
             traces.save_trace(self._complete_record(), path, source=source)
 
     def _write_tables(self, lines: "Lines", most: int | None = _MOST_PASSES) -> None:
+        from gradtap._output.split import write_split
         from gradtap._output.table import write_table
 
         numbers = self._pass_numbers()
         for passes in [[number] for number in numbers[:most]] or [[]]:
             write_table(lines, self._record, passes)
+            for split in filter(None, (self._record.passes[number].split for number in passes)):
+                write_split(lines, split, full=most is None)
         if most is not None and len(numbers) > most:
             lines.wrap(f"{count(len(numbers) - most, 'more pass')}: print t.passes[k] to see one.")
             lines.blank()

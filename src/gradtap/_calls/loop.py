@@ -169,7 +169,9 @@ def _audience(*, last_first: bool = False) -> list[LoopListener]:
 
 
 def _run_pass(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if _torch.running_pass() is not None:  # a nested backward is part of the outer one
+    if (outer := _torch.running_pass()) is not None:  # a nested backward is part of the outer one
+        if outer.run_nested is not None and kwargs.get("accumulate_grad"):
+            return outer.run_nested(*args[:2])
         return engine(*args, **kwargs)
     backward = _torch.RunningPass.of(sys._getframe(1), args, kwargs)
     is_told = bool(_listeners) and not (backward.is_batched or _torch.in_transform() or _torch.runs_without_values())

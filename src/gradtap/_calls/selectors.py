@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from torch import nn
@@ -96,6 +96,24 @@ def _term(where: object, known: Collection[str]) -> Term:
         f"{where!r} is not a selector. Pass a name, a glob, an address, a module, a module class, "
         "a predicate (name, module) -> bool, a torch function, or a list of these."
     )
+
+
+def selected_names(where: Where, modules: Mapping[str, nn.Module | None]) -> set[str]:
+    """Of modules as wholes, and not their calls. A saved trace has their names alone."""
+    found = set()
+    for item in as_list(where):
+        term = _term(item, modules)
+        if term.function or term.index is not None:
+            raise GradtapError(f"The selector {term.text} means a call, but only modules have parameters. Name one.")
+        candidates = {name: module for name, module in modules.items() if isinstance(item, str) or module is not None}
+        if not candidates:
+            raise GradtapError(f"A saved trace holds no modules to try {term.text} on. Pass a name or a glob.")
+        matched = {name for name, module in candidates.items() if term.accepts(name, module)}
+        if not matched:
+            offer = near(item.strip("*."), modules) if isinstance(item, str) else ""
+            raise GradtapError(f"The selector {term.text} matches no module of the model. {offer}".strip())
+        found |= matched
+    return found
 
 
 class Selector:

@@ -46,6 +46,7 @@ class Backward:
         self.totals: dict[Slot, list[Sink]] = defaultdict(list)  # these get the sum of all that a slot is sent
         self.arrived: dict[Slot, Reading] = {}  # totals that were measured, for nodes that hand them on unchanged
         self.expects_edits = False  # by a hook, to a gradient that is on its way to another node too
+        self.keeps_graph = False  # though the user did not ask for that; the observer that sets it frees the graph
         self.returned: Sequence[Tensor | None] = ()  # by `grad`, once it has
         self._task: int | None = None
         self._handles: list[RemovableHandle] = []

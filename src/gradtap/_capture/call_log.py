@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradtap import _torch
 from gradtap._calls import entries, objects
-from gradtap._calls.names import join
+from gradtap._calls.names import Names, join
 from gradtap._capture import calls
 from gradtap._capture.context import Context
 from gradtap._capture.graph import OpenCall, Scope
@@ -29,6 +29,7 @@ class KeptTensors:
 
     keep: Keep
     targets: dict[int, Any]  # by call: its module or function
+    names: Names
     gradients: dict[tuple[int, int, Side, str], Tensor] = field(default_factory=dict)  # by pass, call, side and key
     arguments: dict[int, dict[str, Any]] = field(default_factory=dict)
     outputs: dict[int, dict[str, Tensor]] = field(default_factory=dict)

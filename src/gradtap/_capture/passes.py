@@ -10,7 +10,7 @@ from gradtap._calls import loop
 from gradtap._capture.backward import Backward
 from gradtap._capture.context import Context
 from gradtap._capture.graph import Scope
-from gradtap._capture.request import Request
+from gradtap._capture.request import Request, retaining
 from gradtap._capture.results import Results
 from gradtap._capture.wiring import Wiring
 from gradtap._records import PassRecord
@@ -32,6 +32,8 @@ class Passes:
             backward = self._begin(scope, request)
         if not context.active:
             return function(*args, **kwargs)
+        if backward.keeps_graph:
+            args, kwargs = retaining(function, args, kwargs)
         with loop.pass_ends_after():
             self.running.append(backward.results)
             try:

@@ -57,7 +57,7 @@ class Recorder:
         self.context = context = self.capture.context
         self.record = context.record
         self.record.is_numbered = on_failure is None
-        self.kept = KeptTensors(keep, context.targets)
+        self.kept = KeptTensors(keep, context.targets, names)
         self.ops = OpLog(context)
         self.calls = CallLog(context, self.ops, self.kept)
         self._gradients = GradientLog(context, self.ops, self.kept)

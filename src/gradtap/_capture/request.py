@@ -42,6 +42,14 @@ class Request:
         )
 
 
+def retaining(function: AnyFunction, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The same arguments, with `retain_graph=True`."""
+    place = Signature.of(function).positional.index("retain_graph")
+    if place < len(args):
+        return (*args[:place], True, *args[place + 1 :]), kwargs
+    return args, {**kwargs, "retain_graph": True}
+
+
 def _sequence(value: Any) -> list[Any]:
     if value is None:
         return []

@@ -61,9 +61,10 @@ def rewrite(side: Side, scene: Scene, bindings: Sequence[Binding], traces: Seque
     layout = scene.layouts[side]
     if not layout.groups:
         return
+    is_extra = (running := _torch.running_pass()) is not None and running.is_extra
     for binding in bindings:
         function = binding.rewriter.functions.get(side)
-        if function is None:
+        if function is None or (is_extra and not binding.rewriter.count):  # one that only looks sees the real pass
             continue
         with muted:
             call = LiveCall(scene, side, binding.name, binding.address, lend=not live.is_ready_rule(function))
@@ -76,6 +77,8 @@ def rewrite(side: Side, scene: Scene, bindings: Sequence[Binding], traces: Seque
         changes = live.read_result(result, layout, functools.partial(_blame, side, function, call))
         changes = {key: new for key, new in changes.items() if new is not None or before[key] is not None}
         scene.grads[side] = layout.spread([changes.get(key, before[key]) for key in layout.firsts])
+        if is_extra:
+            continue
         binding.rewriter.count += len(changes)
         for recorder, traced in traces:
             for key, after in changes.items():

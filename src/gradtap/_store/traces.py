@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 
 from gradtap._errors import GradtapError
-from gradtap._records import TraceRecord
+from gradtap._records import SplitRecord, TraceRecord
 from gradtap._store.files import check_version, jsonable, write_whole
 
 FORMAT = "gradtap.trace"
@@ -67,4 +67,16 @@ def _check_references(record: TraceRecord) -> None:
         flows = [flow.value for step in backward.steps for flow in step.sent]
         ports = [gradient.value for found in backward.gradients.values() for gradient in found]
         received = [value for step in backward.steps for value in step.received]
+        if backward.split is not None:
+            _check_split(backward.split)
         check("a value", len(record.values), [*backward.totals, *flows, *ports, *received])
+
+
+def _check_split(split: SplitRecord) -> None:
+    terms, parts = len(split.terms), len(split.terms) or split.samples + split.has_rest
+    for each in split.products.values():
+        lengths = {len(each.squares), len(each.with_whole), *map(len, each.pairs)}
+        if lengths != {parts} or len(each.pairs) != terms:
+            raise ValueError("its split does not have a number for each part")
+    if not (split.refusal or (split.products and (terms if split.by == "terms" else split.samples))):
+        raise ValueError("its split has no parts")

@@ -10,6 +10,7 @@ from gradtap._torch.libraries import *
 from gradtap._torch.modes import *
 from gradtap._torch.modules import *
 from gradtap._torch.native_hooks import *
+from gradtap._torch.node_calls import *
 from gradtap._torch.nodes import *
 from gradtap._torch.optimizers import *
 from gradtap._torch.python_stack import *

@@ -5,7 +5,7 @@ import ctypes
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 
 import torch
@@ -53,6 +53,8 @@ class RunningPass:
     is_batched: bool
     scale: LossScale | None
     frame: FrameType | None  # from which it was started, while it runs
+    is_extra: bool = False  # gradtap's own, through a graph whose real pass is over
+    run_nested: Callable[[Sequence[Tensor], Sequence[Tensor]], None] | None = None  # in place of a nested `backward`
 
     @staticmethod
     def of(frame: FrameType, args: Args, kwargs: Kwargs) -> "RunningPass":

@@ -122,6 +122,16 @@ def is_checkpoint(function: type) -> bool:
     return function.__name__ in ("CheckpointFunction", "_NoopSaveInputs")  # the second is in no graph
 
 
+def is_compiled_function(function: type | None) -> bool:
+    return function is not None and function.__name__ == "CompiledFunction"
+
+
+def is_identity(function: type) -> bool:
+    """Whether it hands each tensor on to the output at the same place: a hook's gate, or what DDP ends a model with."""
+    is_gate = getattr(function, "gradtap_op", ("", ""))[1] == "gate"
+    return is_gate or is_native_hook(function) or function.__name__ == "_DDPSink"
+
+
 def is_native_hook(function: type) -> bool:
     """Whether it is the identity that PyTorch puts around a module with a full backward hook."""
     return function.__name__ == "BackwardHookFunction"

@@ -26,12 +26,25 @@ _DYNAMO_FILE = os.path.join(TORCH_DIRECTORY, "_dynamo", "eval_frame.py")
 _CHECKPOINT_FILE = os.path.join(TORCH_DIRECTORY, "utils", "checkpoint.py")
 _saved_tensor_hooks = private("_C._autograd._top_saved_tensors_default_hooks")
 _forward_ad_enabled = private("_C._is_fwd_grad_enabled")
+_OWN_REFERENCES = 3  # to a snapshot of variables: the frame's, a variable's, and the argument's
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def variables(frame: FrameType) -> dict[str, object]:
+    """Before Python 3.13 a frame keeps the snapshot that it gives, and all that is in it. So that is emptied."""
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    code = frame.f_code
+    is_ours_alone = type(snapshot) is dict and frame.f_trace is None and sys.getrefcount(snapshot) <= _OWN_REFERENCES
+    if is_ours_alone and code.co_flags & inspect.CO_OPTIMIZED:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return found
 
 
 def missing_frame(what: str) -> GradtapError:
