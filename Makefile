@@ -39,6 +39,7 @@ ops: $(VENV)/.test
 
 zoo: $(VISION)/.ready $(VENV)/.test
 	$(VISION)/bin/python benchmarks/zoo.py
+	$(VISION)/bin/python benchmarks/zoo_split.py
 	$(BIN)/python benchmarks/field.py 'with_*'
 
 bench: $(VISION)/.ready $(VENV)/.test

@@ -72,9 +72,9 @@ def terms(animal, model):
 def samples(animal, model, count):
     """Only a detector's backbone has equal blocks of rows, so there only its parameters are compared."""
     outputs, is_detector = [], is_torchvision_detector(animal)
-    with (model.backbone if is_detector else model).register_forward_hook(lambda *call: outputs.append(call[2])):
-        with Witness() as witness:
-            loss = loss_of(animal, model)
+    watched = model.backbone if is_detector else model
+    with watched.register_forward_hook(lambda *call: outputs.append(call[2])), Witness() as witness:
+        loss = loss_of(animal, model)
     ends = [t for t in [*tree_leaves(outputs), *([] if is_detector else witness.rows)] if torch.is_tensor(t)]
     ends = list({id(t): t for t in ends if t.requires_grad and t.dim() and len(t) % count == 0}.values())
     direct = {}

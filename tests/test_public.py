@@ -11,7 +11,8 @@ import gradtap
 from gradtap._cli.main import command
 
 SIGNATURES = {
-    "trace": "(model=None, where='**', *, keep='grads', verify=False, inside=False, force_grad=False)",
+    "trace": "(model=None, where='**', *, keep='grads', verify=False, split=None, batch_dim=0"
+    ", inside=False, force_grad=False)",
     "tap": "(x, name=None, *, grad=None)",
     "hook": "(model, where, *, grad_output=None, grad_input=None, grad_params=None, save=True)",
     "custom_backward": "(forward, backward)",
@@ -41,13 +42,14 @@ SIGNATURES = {
     "Run.save": "(self, path, *, source=True)",
 }
 NAMES = {
-    gradtap: "Attribution Call Comparison Finding GradtapError GradtapWarning Hook Run Tap Trace Watch attribute "
+    gradtap: "Attribution Call Comparison Finding GradtapError GradtapWarning Hook Run Split Tap Trace Watch attribute "
     "close_all compare custom_backward extras hook load rules tap trace watch",
     gradtap.Attribution: "save",
     gradtap.Hook: "close count",
     gradtap.rules: "clip guided noise ratio reverse scale stop straight_through",
     gradtap.extras: "LightningCallback TrainerCallback tensorboard",
-    gradtap.Trace: "assert_healthy calls close explain findings memory passes rows save taps",
+    gradtap.Trace: "assert_healthy calls close explain findings memory passes rows save split taps",
+    gradtap.Split: "cosines noise_scale norms parts rows shares",
     gradtap.Run: "findings rows save",
     gradtap.Call: "arguments grad_input grad_inputs grad_output grad_outputs grad_params input inputs loss_scale "
     "output outputs replaced vjp",
@@ -55,7 +57,7 @@ NAMES = {
 FLAGS = {
     "demo": "",
     "check": "--json --steps -m",
-    "run": "--every --full --save --step --stop --strict --watch -m",
+    "run": "--batch-dim --every --full --no-source --save --split --step --stop --strict --watch -m",
     "report": "--explain --full --html --json --memory --no-source",
     "diff": "--html --no-source",
 }
@@ -67,7 +69,7 @@ PUBLIC = [
     *(f"extras.{name}" for name in gradtap.extras.__all__),
 ]
 # Users are handed these and never construct them, so their constructors' arguments are private.
-HANDED = {"Attribution", "Call", "Comparison", "Finding", "Hook", "Run", "Tap", "Trace", "Watch"}
+HANDED = {"Attribution", "Call", "Comparison", "Finding", "Hook", "Run", "Split", "Tap", "Trace", "Watch"}
 
 
 def public(path):

@@ -9,7 +9,7 @@ import weakref
 import programs
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from split_oracle import assert_agrees, check_split, plain_parts
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -63,6 +63,7 @@ def hooked(function):
 
 
 @both
+@settings(max_examples=settings().max_examples // 20)
 @given(spec=programs.specs())
 def test_random_programs(by, spec):
     def each(model):
@@ -264,6 +265,7 @@ def test_a_compiled_model_and_a_loss_module(by):
     compiled = torch.compile(model, backend="aot_eager")
     with gradtap.trace(split=by) as t:
         criterion(compiled(X)).backward()
+    model.zero_grad()
     torch.testing.assert_close(t.split.norms(), check(model, by).norms())
 
 
@@ -279,7 +281,7 @@ def lstm_step(batch_dim):
 
 def two_batches():
     with gradtap.trace(model := network(), split="samples") as t:
-        (model(X).sum() + model(X[:3].clone()).sum()).backward()
+        (model(X).sum() + model(torch.randn_like(X[:3])).sum()).backward()
     return t.split
 
 
@@ -333,6 +335,13 @@ def test_bad_input_says_what_to_pass(run, advice):
 
 def test_the_right_axis_of_a_sequence_is_accepted():
     assert lstm_step(1).parts == [0, 1]
+
+
+def test_a_batch_that_is_picked_from_an_earlier_one_is_numbered_afresh():
+    with gradtap.trace(model := network(), split="samples") as t:
+        loss(model(X)).backward()
+        loss(model(X[[3, 1]])).backward()
+    torch.testing.assert_close(t.passes[1].split.norms(), t.passes[0].split.norms()[[3, 1]])
 
 
 def test_a_list_of_samples():

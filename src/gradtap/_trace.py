@@ -89,7 +89,9 @@ def trace(
         raise GradtapError(f"keep must be 'stats', 'grads' or 'all', not {keep!r}.")
     options = SplitOptions.of(split, batch_dim)
     names = Names(model)
-    recorder, memory = _recorder(names, where, keep, options)
+    recorder, memory = _recorder(names, where, keep)
+    if options is not None:
+        Splitter(recorder.context, options)
     if inside or force_grad:
         recorder.capture.mode.alterations = Alterations(inside=inside, force_grad=force_grad)
     own = Diagnosis(Training(names), thread=LoopThread())
@@ -98,21 +100,21 @@ def trace(
     return Trace(recorder.record, recorder.kept, _Open(recorder, memory, own, ends_diagnosis=True))
 
 
-def trace_within(diagnosis: Diagnosis, split: SplitOptions | None = None) -> "Trace":
+def trace_within(
+    diagnosis: Diagnosis,
+) -> "Trace":
     """A trace of every model, for a part of a program whose loop is followed for longer."""
-    recorder, memory = _recorder(diagnosis.training.names, "**", "stats", split)
+    recorder, memory = _recorder(diagnosis.training.names, "**", "stats")
     recorder.context.observe(TimeLog(recorder.context, recorder.ops, diagnosis.training.unchecked))
     diagnosis.examine(recorder, FirstSteps())
     return Trace(recorder.record, recorder.kept, _Open(recorder, memory, diagnosis, ends_diagnosis=False))
 
 
-def _recorder(names: Names, where: Where, keep: Keep, split: SplitOptions | None) -> tuple[Recorder, MemoryLog]:
+def _recorder(names: Names, where: Where, keep: Keep) -> tuple[Recorder, MemoryLog]:
     """With the observers that only a trace which someone will read needs."""
     recorder = Recorder(names, where, keep)
     memory = MemoryLog(recorder.context, recorder.ops, out_of_memory_note)
-    recorder.context.observe(Fingerprints(recorder.context), ShareLog(recorder.context, recorder.ops), memory)
-    if split is not None:
-        Splitter(recorder.context, split)
+    recorder.context.observe(Fingerprints(recorder.context), ShareLog(recorder.context), memory)
     return recorder, memory
 
 

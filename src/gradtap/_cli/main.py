@@ -17,10 +17,13 @@ from gradtap._cli.run import TraceJob, say, watched
 from gradtap._cli.script import Script
 from gradtap._errors import GradtapError
 from gradtap._output.terminal import Lines
+from gradtap._split.splitter import SplitOptions
 from gradtap._store.files import jsonable
+from gradtap._watch.steps import WatchOptions
 
 _PATH = click.Path(path_type=Path)
 _FULL = click.option("--full", is_flag=True, help="Print every row and pass of a trace, and an explanation.")
+_NO_SOURCE = click.option("--no-source", is_flag=True, help="Leave your source's lines and names out of the file.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -58,7 +61,10 @@ def check(steps: int, json_path: Path | None, is_module: bool, script: str, args
 @click.option("--save", type=_PATH, metavar="FILE", help="Save the trace; as a page if FILE ends in .html.")
 @click.option("--watch", type=_PATH, metavar="DIR", help="Record the whole run in DIR.")
 @click.option("--every", type=click.IntRange(min=1), metavar="N", help="With --watch, sample every Nth step (50).")
+@click.option("--split", type=click.Choice(["samples", "terms"]), help="Divide the gradient by sample or by loss term.")
+@click.option("--batch-dim", type=int, default=0, metavar="N", help="The input's axis that numbers the samples (0).")
 @_FULL
+@_NO_SOURCE
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in python -m.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -69,7 +75,10 @@ def run(
     save: Path | None,
     watch: Path | None,
     every: int | None,
+    split: str | None,
+    batch_dim: int,
     full: bool,
+    no_source: bool,
     is_module: bool,
     script: str,
     args: tuple[str, ...],
@@ -77,13 +86,14 @@ def run(
     """Run SCRIPT as python would, trace one step or watch them all, and report on standard error."""
     if every is not None and watch is None:
         raise click.UsageError("--every needs --watch DIR.")
+    if no_source and save is None:
+        raise click.UsageError("--no-source needs --save FILE. For a run's page, use gradtap report --html.")
+    splitting = SplitOptions.of(split, batch_dim)
     job: Callable[[], object] = (program := Script(script, args, is_module=is_module)).run
     if watch is None or step is not None or stop or save is not None:
-        job = functools.partial(TraceJob(step or 0, stop, strict, save, full).run, program)
-    sys.exit(job() if watch is None else watched(job, program, watch, every or 50, strict=strict))  # type: ignore[arg-type]
-
-
-_NO_SOURCE = click.option("--no-source", is_flag=True, help="Leave the text of source lines out of the page.")
+        job = functools.partial(TraceJob(step or 0, stop, strict, save, full, splitting, not no_source).run, program)
+    options = WatchOptions(every or 50, split=splitting, batch_dim=batch_dim, from_start=True)
+    sys.exit(job() if watch is None else watched(job, program, watch, options, strict=strict))  # type: ignore[arg-type]
 
 
 @command.command()

@@ -1,19 +1,25 @@
 """What the commands print for a trace."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from typing import Literal
+
+import numpy
 
 from gradtap._analysis import gradients, outline
 from gradtap._analysis.explain import PassIndex
 from gradtap._analysis.folding import fold
+from gradtap._analysis.split import norms
 from gradtap._output.explanation import write_explanation
 from gradtap._output.findings import tally, write_findings
+from gradtap._output.split import write_split
 from gradtap._output.table import write_table
 from gradtap._output.terminal import Lines
-from gradtap._records import FindingRecord, TraceRecord
+from gradtap._records import FindingRecord, Site, SplitRecord, TraceRecord
 from gradtap._trace import Trace
 from gradtap._words import count
 
+Sums = dict[Site | None, SplitRecord]  # by the line of a backward that ran several times
 _SCREEN = 80  # lines
 _AROUND_A_TABLE, _FEWEST_ROWS = 9, 30
 _MOST_OTHER_PASSES = 4
@@ -114,7 +120,31 @@ def _write_brief(lines: Lines, record: TraceRecord, problems: list[FindingRecord
         _explain_finding(lines, record, main, problems)
 
 
-def report(traced: Trace, heading: str, footer: str, *, full: bool) -> Lines:
+def _write_splits(lines: Lines, record: TraceRecord, sums: Sums) -> None:
+    """One for each line that ran a backward: of its passes' sum if that is known, and else of the largest part's."""
+    by_site: dict[Site | None, dict[int, SplitRecord]] = defaultdict(dict)
+    for number, backward in enumerate(record.passes):
+        if backward.split is not None:
+            by_site[backward.site][number] = backward.split
+    for site, splits in list(by_site.items())[:_MOST_OTHER_PASSES]:
+        shown = max(splits, key=lambda number: _largest_part(splits[number]))
+        label = "The backward" if len(by_site) > 1 else ""
+        if site in sums:
+            label = f"Summed over the {len(splits)} passes"
+        elif len(splits) > 1:
+            label = f"Backward {shown}, which has the largest part of the {len(splits)} passes"
+        if label:
+            lines.wrap((f"{label} at {site.label}:" if site else f"{label}:", "dim"))
+        write_split(lines, sums.get(site, splits[shown]))
+    if record.split_by and record.passes and not by_site:
+        lines.wrap(("Note: ", "bold"), "No gradient reached a module's parameter, so there is nothing to split.")
+
+
+def _largest_part(split: SplitRecord) -> float:
+    return math.inf if split.refusal else float(numpy.nan_to_num(norms(split), nan=math.inf).max())
+
+
+def report(traced: Trace, heading: str, footer: str, *, full: bool, sums: Sums | None = None) -> Lines:
     """The verdict and the findings, then the table. With `full` every row and pass, and an explanation."""
     record, findings = traced._record, [finding._record for finding in traced.findings]
     problems = [finding for finding in findings if finding.severity != "note"]
@@ -131,6 +161,8 @@ def report(traced: Trace, heading: str, footer: str, *, full: bool) -> Lines:
         lines.wrap((heading, "bold"), verdict, " For the whole loop, use gradtap check.")
     lines.blank()
     traced._write_notes(lines)
+    if sums or not full:
+        _write_splits(end, record, sums or {})
     if footer:
         end.wrap((footer, "dim"))
     if full:

@@ -13,6 +13,7 @@ from gradtap._findings import Finding
 from gradtap._output.findings import write_findings
 from gradtap._output.terminal import Lines
 from gradtap._run import Run
+from gradtap._split.splitter import SplitOptions
 from gradtap._trace import Trace
 from gradtap._watch.steps import Steps, WatchOptions
 from gradtap._watch.watch import Watch
@@ -23,9 +24,9 @@ def say(message: str) -> None:
     print(f"gradtap: {plain(message)}", file=sys.__stderr__, flush=True)
 
 
-def watched(job: Callable[[], object], script: Script, folder: Path, every: int, *, strict: bool) -> object:
+def watched(job: Callable[[], object], script: Script, folder: Path, options: WatchOptions, *, strict: bool) -> object:
     """Runs `job` under a watch, and gives its exit status."""
-    steps = Steps(None, "**", folder, WatchOptions(every, from_start=True))
+    steps = Steps(None, "**", folder, options)
     handle, writer = Watch(steps), steps.writer
     try:
         status = job()
@@ -55,6 +56,8 @@ class TraceJob:
     strict: bool
     save: Path | None
     full: bool
+    split: SplitOptions | None
+    source: bool
     reported: bool = False
     failed: bool = False
     _exits: int = 0
@@ -63,9 +66,8 @@ class TraceJob:
     def run(self, script: Script) -> object:
         if self.save is not None:
             self.save = self.save.absolute()  # the script may change directory
-        tracer = StepTracer(
-            self.step, lambda traced: self._report(traced, self.step), self._exit if self.stop else None
-        )
+        stop = self._exit if self.stop else None
+        tracer = self._tracer = StepTracer(self.step, lambda traced: self._report(traced, self.step), stop, self.split)
         status = tracer.run(script)
         died = status not in (0, None) and (not script.exited or tracer.is_in_a_step())
         endless = tracer.counter.why_no_step_ended()
@@ -92,21 +94,21 @@ class TraceJob:
 
     def _report(self, traced: Trace, step: int) -> None:
         self.reported = True
+        sums = self._tracer.take_terms()
         sys.stdout.flush()
         save = self.save and own_path(self.save)
         footer = "To explain a call: add --save FILE, then gradtap report FILE --explain NAME"
         if save is not None:
             try:
-                traced.save(save)
+                traced.save(save, source=self.source)
                 footer = f"Saved to {save}."
                 footer += "" if save.suffix == ".html" else " To explain a call: gradtap report FILE --explain NAME"
             except GradtapError as error:  # the training goes on
                 footer, self.failed = str(error), True
         assert sys.__stderr__ is not None
         if rank() == "0":
-            report(traced, f"gradtap: step {step}. ", footer if traced.calls else "", full=self.full).write(
-                sys.__stderr__
-            )
+            heading, footer = f"gradtap: step {step}. ", footer if traced.calls else ""
+            report(traced, heading, footer, full=self.full, sums=sums).write(sys.__stderr__)
             self._note(traced.findings)
         else:
             self._report_news(traced.findings, f"gradtap: step {step} on rank {rank()}")

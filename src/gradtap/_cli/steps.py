@@ -6,6 +6,7 @@ A step ends when each optimizer whose parameters took part has stepped, when one
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 
 from torch.optim import Optimizer
@@ -20,6 +21,9 @@ from gradtap._cli.script import Script
 from gradtap._diagnose.diagnosis import Diagnosis
 from gradtap._diagnose.loop.training import Training
 from gradtap._ops.event import OpEvent
+from gradtap._records import Site, SplitRecord
+from gradtap._split.splitter import SplitOptions, Splitter
+from gradtap._split.sums import SplitPass, SplitSum
 from gradtap._trace import Trace, trace_within
 
 
@@ -101,7 +105,11 @@ class StepTracer(Observer):
     `stop` is called after that step and each later one, since a script may catch what it raises.
     """
 
-    def __init__(self, wanted: int, report: Callable[[Trace], None], stop: Callable[[], None] | None) -> None:
+    def __init__(
+        self, wanted: int, report: Callable[[Trace], None], stop: Callable[[], None] | None, split: SplitOptions | None
+    ) -> None:
+        self._split = split
+        self._terms: dict[Site | None, SplitSum] = defaultdict(SplitSum)  # by the line of the backward
         self.counter = StepCounter(self._after_step)
         self._wanted, self._report, self._stop = wanted, report, stop
         self._trace: Trace | None = None
@@ -125,7 +133,20 @@ class StepTracer(Observer):
         self.diagnosis.forget()
         self._trace = trace_within(self.diagnosis)
         assert self._trace._open is not None
-        self._trace._open.recorder.context.observe(self)
+        context = self._trace._open.recorder.context
+        context.observe(self)
+        if self._split is not None and self.counter.step == self._wanted:
+            Splitter(context, self._split, self._add_terms if self._split.by == "terms" else None)
+
+    def _add_terms(self, split: SplitPass) -> None:
+        if self.counter.step == self._wanted:
+            self._terms[split.site].add(split)
+
+    def take_terms(self) -> dict[Site | None, SplitRecord]:
+        """For each line of the traced step that ran several passes, the split of their sum."""
+        sums, self._terms = self._terms, defaultdict(SplitSum)
+        with _torch.unseen():
+            return {site: each.by_terms(each.weights()) for site, each in sums.items() if each.passes > 1}
 
     def after(self, scope: Scope, event: OpEvent) -> None:
         self._events += 1

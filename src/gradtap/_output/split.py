@@ -38,7 +38,7 @@ def _cell(value: float | None) -> Part:
 
 
 def _share_cell(share: float) -> Part:
-    return f"{share:>{_CELL}.1%}" if math.isfinite(share) else f"{'-':>{_CELL}}"
+    return f"{round(share, 3) + 0.0:>{_CELL}.1%}" if math.isfinite(share) else f"{'-':>{_CELL}}"
 
 
 def _heads(*titles: str) -> str:

@@ -30,11 +30,13 @@ from gradtap._split.extra_passes import Flow, Subgraph, edge_of, in_own_pass, se
 from gradtap._split.hooks import HookGains
 from gradtap._split.in_pass import InPass
 from gradtap._split.products import Refusal
-from gradtap._split.tally import OnGradients, Tally
+from gradtap._split.sums import SplitPass
+from gradtap._split.tally import Tally
 from gradtap._split.term_notes import TermNotes
 from gradtap._split.tracking import ListTracker, SampleTracker
 
 By = Literal["samples", "terms"]
+OnSplit = Callable[[SplitPass], None]
 MOST_PASSES = 1024  # for the samples of one batch
 _ROUNDING = {torch.float64: 1e-6, torch.float32: 5e-3}  # and `_HALF_ROUNDING` for any narrower dtype
 _HALF_ROUNDING = 0.2
@@ -60,10 +62,12 @@ class SplitOptions:
 
 
 class Splitter(Observer):
+    """It writes each split into its pass's record. `on_split` is given that with the parts' gradients."""
+
     op_kinds = frozenset[str]()
 
-    def __init__(self, context: Context, options: SplitOptions, on_gradients: OnGradients | None = None) -> None:
-        self.context, self.options, self.on_gradients = context, options, on_gradients
+    def __init__(self, context: Context, options: SplitOptions, on_split: OnSplit | None = None) -> None:
+        self.context, self.options, self.on_split = context, options, on_split
         self.notes = TermNotes(context)
         self.trackers = [SampleTracker(context, options.batch_dim), ListTracker(context, options.batch_dim)]
         self._running: _PassSplit | None = None
@@ -75,6 +79,7 @@ class Splitter(Observer):
             self._running = _PassSplit(self, backward)
             self._running.guard(self._running.prepare, scope)
         elif backward.is_nested and self._running is not None and backward.request.function == "backward":
+            self._running.note_leaves(backward)
             self._running.guard(self._running.listen_to, backward)
 
     def after_backward(self, backward: Backward, error: BaseException | None) -> None:
@@ -90,24 +95,28 @@ class Splitter(Observer):
             if backward.keeps_graph and not backward.request.retain_graph and error is None:
                 for node in filter(backward.wiring.runs, backward.wiring.nodes):
                     _torch.release_saved(node)
-        if split.record.products or (split.record.refusal and split.is_for_weights):
+        if split.record.products or (split.record.refusal and split.reaches_weights):
             backward.results.record.split = split.record
+            if self.on_split is not None:
+                self.on_split(split.with_gradients())
 
 
 class _PassSplit:
     def __init__(self, splitter: Splitter, backward: Backward) -> None:
         self._splitter, self._context, self.backward = splitter, splitter.context, backward
         self.record = SplitRecord(splitter.options.by)
-        self.is_for_weights = True
+        self.reaches_weights = False
+        self._may_reach_weights = True
         self._names = {weight: name for name, weight in self._context.names.parameters().items()}
-        self._tally = Tally(splitter.on_gradients)
+        self._tally = Tally(keeps_gradients=splitter.on_split is not None)
+        self._scale = 1.0
         self._nodes: list[_torch.GradFn] = []
         self._wholes: dict[Tensor, Tensor] = {}  # the real pass's gradients
         self._run_extra_passes: Callable[[Subgraph], None] | None = None
 
     def guard(self, job: Callable[..., None], *args: object) -> None:
         """Whatever goes wrong, the user's backward goes on."""
-        if self.record.refusal or not self.is_for_weights:
+        if self.record.refusal or not self._may_reach_weights:
             return
         try:
             job(*args)
@@ -129,10 +138,11 @@ class _PassSplit:
         if request.targets is not None:
             self._names = {t: self._names[t] for t in self._names if any(t is target for target in request.targets)}
         has_functions = any(map(_torch.function_of, wiring.nodes))  # whose backward may reach more leaves
-        self.is_for_weights = bool(self._names) and (has_functions or any(t in self._names for t in wiring.leaves))
-        if not self.is_for_weights:
+        self.note_leaves(self.backward)
+        self._refuse_sharded()
+        self._may_reach_weights = self.reaches_weights or (has_functions and bool(self._names))
+        if not self._may_reach_weights:
             return
-        _refuse_sharded(self._context.names)
         seeds = self._seeds()
         self._nodes = list(_torch.walk(node for node, _ in seeds))
         if any(_torch.is_compiled_function(_torch.function_of(node)) for node in self._nodes):
@@ -143,6 +153,17 @@ class _PassSplit:
             self._plan_extra_passes(functools.partial(self._by_terms, finder))
         else:
             self._prepare_samples(samples.SampleGraph(self._splitter.trackers, seeds, self._nodes))
+
+    def note_leaves(self, backward: Backward) -> None:
+        self.reaches_weights = self.reaches_weights or any(leaf in self._names for leaf in backward.wiring.leaves)
+
+    def _refuse_sharded(self) -> None:
+        if _is_sharded(self._context.names):
+            self.reaches_weights = True  # the leaves of the graph are gathered copies
+            raise Refusal(
+                "the parameters are sharded, so no rank has the whole gradient of a part. Split a step in one process "
+                "or under DistributedDataParallel, or pass split=None"
+            )
 
     def _seeds(self) -> Flow:
         seeds: Flow = {}
@@ -208,6 +229,11 @@ class _PassSplit:
         record.aliases = _aliases(self._context.names, self._names)
         record.noise_scale = analysis.noise_scale_of(record)
 
+    def with_gradients(self) -> SplitPass:
+        gradients, self._tally.gradients = self._tally.gradients, {}
+        site = self.backward.results.record.site
+        return SplitPass(self.record, site, self._names, {} if self.record.refusal else gradients, self._scale)
+
     def _by_terms(self, finder: terms.TermFinder, passes: Subgraph) -> None:
         gradients = []
         for term, seeds in zip(finder.terms, finder.seeds(self._hooks.divert), strict=True):
@@ -233,14 +259,10 @@ class _PassSplit:
             self._tally.add_samples(weight, torch.stack(rows[weight]), rest.get(weight), whole)
 
 
-def _refuse_sharded(names: Names) -> None:
-    parameters = names.parameters().values()
-    is_sharded = any(_torch.is_dtensor(p) or _torch.is_flat(p) or _torch.is_flattened(p) for p in parameters)
-    if is_sharded or any(map(_torch.is_partitioned, parameters)) or any(_torch.is_fsdp(m) for _, m in names.modules()):
-        raise Refusal(
-            "the parameters are sharded, so no rank has the whole gradient of a part. Split a step in one process or "
-            "under DistributedDataParallel, or pass split=None"
-        )
+def _is_sharded(names: Names) -> bool:
+    tests = (_torch.is_dtensor, _torch.is_flat, _torch.is_flattened, _torch.is_partitioned)
+    has_shards = any(test(parameter) for parameter in names.parameters().values() for test in tests)
+    return has_shards or any(_torch.is_fsdp(module) for _, module in names.modules())
 
 
 def _state_put_back(names: Names, wholes: dict[Tensor, Tensor]) -> contextlib.AbstractContextManager[None]:

@@ -1,7 +1,6 @@
 """Gathers each parameter's products, and vouches for them: the parts must sum to the gradient of the real pass."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,14 +9,13 @@ from gradtap._records import Products
 from gradtap._split import products
 from gradtap._split.products import Refusal
 
-# Is told of a weight's gradient for each term, or of the one that all samples sum to, with any loss scale.
-OnGradients = Callable[[Tensor, list[Tensor | None]], None]
 _NEGLIGIBLE = 1e-6  # of the whole's square: the gradient of a bias before a norm is all rounding
 
 
 class Tally:
-    def __init__(self, on_gradients: OnGradients | None) -> None:
-        self._on_gradients = on_gradients
+    def __init__(self, *, keeps_gradients: bool) -> None:
+        self._keeps = keeps_gradients
+        self.gradients: dict[Tensor, list[Tensor | None]] = {}  # of each term, or the one that all samples sum to
         self._of_samples: dict[Tensor, tuple[Tensor | None, Tensor]] = {}
         self._of_terms: dict[Tensor, Tensor] = {}
         self.has_rest = False
@@ -26,13 +24,13 @@ class Tally:
         """A row is a sample's square, and its product with `whole`."""
         self._of_samples[weight] = (rows, products.gram([rest, whole]))
         self.has_rest = self.has_rest or (rest is not None and bool(rest.to_dense().any()))
-        if self._on_gradients is not None and rows is not None:
-            self._on_gradients(weight, [whole if rest is None else whole.to_dense() - rest])
+        if self._keeps and rows is not None:  # `whole` may become the weight's `.grad`
+            self.gradients[weight] = [whole.clone() if rest is None else whole.to_dense() - rest]
 
     def add_terms(self, weight: Tensor, gradients: list[Tensor | None], whole: Tensor) -> None:
         self._of_terms[weight] = products.gram([*gradients, whole])
-        if self._on_gradients is not None:
-            self._on_gradients(weight, gradients)
+        if self._keeps:
+            self.gradients[weight] = gradients
 
     def results(self, names: dict[Tensor, str], samples: int, scale: float, rounding: float) -> dict[str, Products]:
         """In true units. `rounding` is the relative error that the pass's narrowest dtype allows."""

@@ -36,6 +36,8 @@ class TermFinder:
         self._notes, self._seeds, self._names = notes, seeds, names
         self._top: set[GradFn] = set()  # the nodes between the loss and its terms
         self._summands: dict[Edge, list[Edge]] = {}  # each with the chain of linear ops that it ends
+        self._sums: dict[Edge, list[Edge]] = {}  # likewise, from the outermost
+        self._sum_of: dict[Edge, Edge] = {}  # by operand
         pending = [(edge, len(seeds) == 1) for edge in reversed(seeds)]
         while pending:  # not by recursion: a sum over a long loop is as deep as the loop is long
             edge, is_whole_loss = pending.pop()
@@ -56,6 +58,8 @@ class TermFinder:
             return []
         is_known = node in self._top
         self._top.update(node for node, _ in chain)
+        self._sums[edge] = chain
+        self._sum_of.update(dict.fromkeys(_operands(node), edge))
         return [] if is_known else _operands(node)
 
     def _is_sum_of_losses(self, edge: Edge) -> bool:
@@ -90,7 +94,9 @@ class TermFinder:
         tap = next(filter(None, (note.tap for note in notes)), "")
         leaf = _torch.leaf_of(chain[-1][0])
         plain = tap or (self._names.get(leaf, "") if leaf is not None else "") or _op_and_line(maker, chain[-1][0])
-        return TermRecord(tap or _name_in_source(notes) or plain, plain, maker.site)
+        # In `total = 0` and then `total = total + fit`, the first term is `fit`.
+        totals_last = sorted(chain, key=lambda link: _torch.name_of(link[0]) == "add" and link is not chain[-1])
+        return TermRecord(tap or _name_in_source(list(map(self._notes.on, totals_last))) or plain, plain, maker.site)
 
     def _grouped(self) -> list[Term]:
         """A penalty that is summed over the parameters is one term, and so is a loss that a long loop adds up."""
@@ -111,8 +117,20 @@ class TermFinder:
                 f"the loss has {len(found)} terms, and at most {MOST_TERMS} are split. Name some of their sums with "
                 "gradtap.tap, so that each counts as one"
             )
+        self._name_after_sums(found)
         _number_repeats([term.record for term in found])
         return found
+
+    def _name_after_sums(self, terms: list[Term]) -> None:
+        """A term of many summands takes the name of a sum that has no others."""
+        under: dict[Edge, set[Term]] = defaultdict(set)
+        for term in terms:
+            for edge in term.edges:
+                while edge in self._sum_of and term not in under[edge := self._sum_of[edge]]:
+                    under[edge].add(term)
+        for edge, chain in reversed(self._sums.items()):
+            if len(under[edge]) == 1 and len((term := next(iter(under[edge]))).edges) > 1:
+                term.record.name = _name_in_source(list(map(self._notes.on, chain))) or term.record.name
 
     def _is_of_one_weight(self, edge: Edge) -> bool:
         nodes = list(itertools.islice(_torch.walk([edge[0]]), _SHORT + 1))

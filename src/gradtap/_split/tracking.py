@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradtap import _torch
 from gradtap._calls import entries
+from gradtap._capture.backward import Backward
 from gradtap._capture.context import Context
 from gradtap._capture.graph import OpenCall, Scope
 from gradtap._capture.observer import Observer
@@ -73,6 +74,11 @@ class SampleTracker(Observer):
         if not tensors or self._owners(tensors[0]) is not None:  # as when a loss is a module
             return
         self._label(record.type, arguments, tensors)
+
+    def after_backward(self, backward: Backward, error: BaseException | None) -> None:
+        """The next batch is numbered afresh, also if it is picked from this one. The graph's nodes keep their marks."""
+        if not (backward.is_nested or backward.request.create_graph) and backward.request.function == "backward":
+            self._known = TensorTable()
 
     def _label(self, module: str, arguments: Mapping[str, Any], tensors: list[Tensor]) -> None:
         first, axis = tensors[0], self._batch_dim
@@ -281,19 +287,22 @@ class SampleTracker(Observer):
 class ListTracker(SampleTracker):
     """It takes a list of tensors for a list of samples, as a detector does. It counts where no axis leads anywhere."""
 
+    _has_seen_a_list = False
+
     def _label(self, module: str, arguments: Mapping[str, Any], tensors: list[Tensor]) -> None:
         given = next(iter(arguments.values()))
         if isinstance(given, list | tuple) and all(isinstance(each, Tensor) for each in given):
+            self._has_seen_a_list = True
             for number, tensor in enumerate(given):
                 labels = torch.full((1,) * tensor.dim(), number + 1, dtype=algebra.DTYPE, device="cpu")
                 self._set(tensor, Owners((labels,), frozenset({len(given)})))
 
     def before(self, scope: Scope, event: OpEvent) -> None:
-        if self._known:
+        if self._has_seen_a_list:
             super().before(scope, event)
 
     def after(self, scope: Scope, event: OpEvent) -> None:
-        if self._known:
+        if self._has_seen_a_list:
             super().after(scope, event)
 
     def call_entered(self, scope: Scope, call: OpenCall, arguments: Mapping[str, Any]) -> None:

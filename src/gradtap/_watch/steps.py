@@ -23,6 +23,7 @@ from gradtap._calls.feeds import Args, Kwargs
 from gradtap._calls.names import Model
 from gradtap._calls.selectors import Where
 from gradtap._measure.changes import Changes
+from gradtap._split.splitter import SplitOptions
 from gradtap._store import lines
 from gradtap._store.writer import Writer
 from gradtap._watch.alarms import Alarms, Outcome
@@ -57,6 +58,8 @@ class WatchOptions:
     step: int | None = None
     spike: float = SPIKE
     replay: ReplayMode = "safe"
+    split: SplitOptions | None = None
+    batch_dim: int = 0
     from_start: bool = False  # it is opened before the program begins, and so before any trainer
 
 
