@@ -43,7 +43,7 @@ class Split:
         return analysis.part_names(self._record)
 
     def norms(self, where: Where = "**") -> Tensor:
-        """Return a tensor with the norm of each part.
+        """Return a tensor with the norm of each part, over the modules in `where`.
 
         >>> t.split.norms("encoder")
         """
@@ -52,12 +52,12 @@ class Split:
     def shares(self, where: Where = "**") -> Tensor:
         """Return a tensor with each part's product with the whole gradient, over the whole's square.
 
-        They sum to 1, and a negative one pulls against the rest. They are NaN where the whole is zero.
+        They sum to 1, and a negative one pulls against the rest. They are NaN if the whole is zero in `where`.
         """
         return torch.from_numpy(analysis.shares(self._record, self._parameters(where)))
 
     def cosines(self, where: Where = "**") -> Tensor:
-        """Return the matrix of the terms' cosines, with NaN for a term that has no gradient there."""
+        """Return the matrix of the terms' cosines, with NaN for a term that has no gradient in `where`."""
         if self._record.by != "terms":
             raise GradtapError("Cosines are kept for split='terms'. For samples, shares() tells which pull together.")
         return torch.from_numpy(analysis.cosines(analysis.pairs(self._record, self._parameters(where))))

@@ -19,7 +19,7 @@ from gradtap._torch import GradFn, saved_field
 _ENTRYWISE = frozenset({"add", "sub", "mul", "div", "addcmul", "where", "lerp", "pow", "expand"})
 
 
-class Rows:
+class SampleRows:
     """Sorts a tensor's rows by sample. A row is what lies along the axes where the labels do not change."""
 
     def __init__(self, labels: Tensor, samples: int, axes: list[int], shape: torch.Size) -> None:
@@ -57,7 +57,7 @@ class Formula:
         return None
 
 
-class Use:
+class WeightUse:
     """One edge from a node with labels towards weights, and what the node received."""
 
     def __init__(self, node: GradFn, position: int, labels: dict[int, Tensor], samples: int) -> None:
@@ -75,10 +75,10 @@ class Use:
     def formula(self, received: _torch.Gradients) -> Formula:
         return self._formula(self, received)
 
-    def rows(self, axes: list[int]) -> Rows:
-        return Rows(self.labels[0], self.samples, axes, _torch.output_shape(self.node, 0))
+    def rows(self, axes: list[int]) -> SampleRows:
+        return SampleRows(self.labels[0], self.samples, axes, _torch.output_shape(self.node, 0))
 
-    def _choose(self) -> Callable[["Use", _torch.Gradients], Formula]:
+    def _choose(self) -> Callable[["WeightUse", _torch.Gradients], Formula]:
         name, position = _torch.name_of(self.node), self.position
         first, *others = _torch.output_dtypes(self.node)
         if others or first.is_complex:
@@ -101,7 +101,7 @@ class Use:
 
 
 class _Masked(Formula):
-    def __init__(self, use: Use, received: _torch.Gradients) -> None:
+    def __init__(self, use: WeightUse, received: _torch.Gradients) -> None:
         self._use, self._received = use, received
 
     def gradients(self, samples: slice, dtype: torch.dtype) -> Tensor:
@@ -131,7 +131,7 @@ class _Sums(Formula):
         return rows.to(dtype).sum_to_size(len(rows), 1, *self._like).reshape(len(rows), *self._shape)
 
 
-def _sums(use: Use, unsummed: Tensor, like: list[int]) -> Formula:
+def _sums(use: WeightUse, unsummed: Tensor, like: list[int]) -> Formula:
     """`like` is the weight's shape, as it was broadcast against `unsummed`."""
     axes = varying_axes(use.labels[0])
     rows = use.rows(axes).sorted(unsummed)
@@ -142,7 +142,7 @@ def _sums(use: Use, unsummed: Tensor, like: list[int]) -> Formula:
     return sums
 
 
-def _entrywise_sums(use: Use, received: _torch.Gradients) -> Formula:
+def _entrywise_sums(use: WeightUse, received: _torch.Gradients) -> Formula:
     node, name, (unsummed,) = use.node, _torch.name_of(use.node), received
     assert unsummed is not None
     if name == "native_layer_norm" and use.position == 1:
@@ -158,7 +158,7 @@ def _entrywise_sums(use: Use, received: _torch.Gradients) -> Formula:
     return _sums(use, unsummed, [1] * (unsummed.dim() - len(use.shape)) + list(use.shape))
 
 
-def _channel_sums(use: Use, received: _torch.Gradients) -> Formula:
+def _channel_sums(use: WeightUse, received: _torch.Gradients) -> Formula:
     node, name, (unsummed,) = use.node, _torch.name_of(use.node), received
     assert unsummed is not None
     field = functools.partial(saved_field, node)
@@ -172,7 +172,7 @@ def _channel_sums(use: Use, received: _torch.Gradients) -> Formula:
 
 
 class _MatrixProduct(Formula):
-    def __init__(self, use: Use, received: _torch.Gradients) -> None:
+    def __init__(self, use: WeightUse, received: _torch.Gradients) -> None:
         (gradient,), rows = received, use.rows([0])
         assert gradient is not None
         is_addmm = _torch.name_of(use.node) == "addmm"
@@ -197,7 +197,7 @@ class _MatrixProduct(Formula):
 
 
 class _Convolution(Formula):
-    def __init__(self, use: Use, received: _torch.Gradients) -> None:
+    def __init__(self, use: WeightUse, received: _torch.Gradients) -> None:
         (gradient,), rows = received, use.rows([0])
         assert gradient is not None
         self._inputs = rows.sorted(saved_field(use.node, "input").detach())
@@ -212,7 +212,7 @@ class _Convolution(Formula):
 
 
 class _Embedding(Formula):
-    def __init__(self, use: Use, received: _torch.Gradients) -> None:
+    def __init__(self, use: WeightUse, received: _torch.Gradients) -> None:
         (gradient,), self._shape = received, use.shape
         assert gradient is not None
         ids = saved_field(use.node, "indices")

@@ -16,7 +16,7 @@ from gradtap import _torch
 from gradtap._capture.backward import Backward
 from gradtap._split import products
 from gradtap._split.extra_passes import Flow, Subgraph, in_order, send
-from gradtap._split.formulas import Formula, Use, chunks
+from gradtap._split.formulas import Formula, WeightUse, chunks
 from gradtap._split.samples import SampleGraph
 from gradtap._split.tally import Tally
 from gradtap._torch import GradFn
@@ -27,9 +27,9 @@ _SAFE_NORMS = (1e-12, 1e12)  # of a gradient whose parts' squares fit in float32
 @dataclass(eq=False)
 class _Cluster:
     nodes: set[GradFn]
-    uses: list[Use] = field(default_factory=list)
+    uses: list[WeightUse] = field(default_factory=list)
     waiting: int = 0
-    formulas: list[tuple[Use, Formula]] = field(default_factory=list)
+    formulas: list[tuple[WeightUse, Formula]] = field(default_factory=list)
     sent: Flow = field(default_factory=dict)
 
     def can_wait_for_last_use(self) -> bool:
@@ -50,7 +50,7 @@ class InPass:
         graph = self._graph
         cluster_of: dict[GradFn, _Cluster] = {}
         uses = [
-            Use(node, position, labels, graph.samples)
+            WeightUse(node, position, labels, graph.samples)
             for node, labels in graph.labels.items()
             for position, (parent, _) in enumerate(node.next_functions)
             if parent in self._leading
@@ -108,7 +108,7 @@ class InPass:
             backward.hook(node.register_hook, guard, functools.partial(self._after_node, tally, uses))
 
     def _after_node(
-        self, tally: Tally, uses: list[tuple[_Cluster, Use]], sent: _torch.Gradients, received: _torch.Gradients
+        self, tally: Tally, uses: list[tuple[_Cluster, WeightUse]], sent: _torch.Gradients, received: _torch.Gradients
     ) -> None:
         for cluster, use in uses:
             if (gradient := sent[use.position]) is not None:

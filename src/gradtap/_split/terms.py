@@ -25,7 +25,7 @@ _LINEAR = _REDUCTIONS | frozenset(
 
 
 @dataclass(eq=False)
-class Term:
+class LossTerm:
     record: TermRecord
     edges: list[Edge] = field(default_factory=list)
     values: list[Tensor | None] = field(default_factory=list)  # at those edges, without their weights
@@ -98,17 +98,17 @@ class TermFinder:
         totals_last = sorted(chain, key=lambda link: _torch.name_of(link[0]) == "add" and link is not chain[-1])
         return TermRecord(tap or _name_in_source(list(map(self._notes.on, totals_last))) or plain, plain, maker.site)
 
-    def _grouped(self) -> list[Term]:
+    def _grouped(self) -> list[LossTerm]:
         """A penalty that is summed over the parameters is one term, and so is a loss that a long loop adds up."""
         records = {edge: self._record(chain) for edge, chain in self._summands.items()}
         alike: dict[tuple[str, str, Site | None], list[Edge]] = defaultdict(list)
         for edge, record in records.items():
             alike[record.name, record.plain_name, record.site].append(edge)
-        terms: dict[object, Term] = {}
+        terms: dict[object, LossTerm] = {}
         for edges in alike.values():
             is_one = len(edges) > _MOST_ALIKE or all(map(self._is_of_one_weight, edges))
             for edge in edges:
-                terms[edge] = terms[edges[0]] if is_one and edge is not edges[0] else Term(records[edge])
+                terms[edge] = terms[edges[0]] if is_one and edge is not edges[0] else LossTerm(records[edge])
                 terms[edge].edges.append(edge)
                 terms[edge].values.append(self._notes.on(edge).value)
         found = list(dict.fromkeys(terms[edge] for edge in records))
@@ -121,9 +121,9 @@ class TermFinder:
         _number_repeats([term.record for term in found])
         return found
 
-    def _name_after_sums(self, terms: list[Term]) -> None:
+    def _name_after_sums(self, terms: list[LossTerm]) -> None:
         """A term of many summands takes the name of a sum that has no others."""
-        under: dict[Edge, set[Term]] = defaultdict(set)
+        under: dict[Edge, set[LossTerm]] = defaultdict(set)
         for term in terms:
             for edge in term.edges:
                 while edge in self._sum_of and term not in under[edge := self._sum_of[edge]]:
@@ -153,7 +153,7 @@ class TermFinder:
         return [{edge: arrived[edge] for edge in term.edges if edge in arrived} for term in self.terms]
 
 
-def value_of(term: Term, seeds: Flow) -> float | None:
+def value_of(term: LossTerm, seeds: Flow) -> float | None:
     """With its weight, and with any loss scale."""
     total = 0.0
     for edge, value in zip(term.edges, term.values, strict=True):
