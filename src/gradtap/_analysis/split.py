@@ -39,6 +39,21 @@ def shares(record: SplitRecord, names: Iterable[str] | None = None) -> numpy.nda
         return with_whole / with_whole.sum()
 
 
+def ranked(record: SplitRecord) -> list[int]:
+    """The samples, with the largest share first, whatever its sign. If the whole is not finite, by norm."""
+    sizes = numpy.abs(shares(record))
+    if not numpy.isfinite(sizes).all():
+        sizes = numpy.nan_to_num(norms(record), nan=math.inf)
+    return numpy.argsort(-sizes[: record.samples], kind="stable").tolist()
+
+
+def largest_in(record: SplitRecord) -> list[str]:
+    """For each part, the module in which its norm is largest; "" if it has no gradient."""
+    layers = by_layer(record, len(record.products))
+    sizes, names = numpy.array([norms(record, members) for members in layers.values()]), list(layers)
+    return [names[place] if size else "" for place, size in zip(sizes.argmax(0), sizes.max(0), strict=True)]
+
+
 def pairs(record: SplitRecord, names: Iterable[str] | None = None) -> numpy.ndarray:
     """Each term's product with each."""
     return _summed(record, names, "pairs")

@@ -1,7 +1,7 @@
 """A split as text: the terms by layer with their cosines, or the samples with the largest shares."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy
 
@@ -10,7 +10,7 @@ from gradtap._output.terminal import Lines, Part, fit, number_cell
 from gradtap._records import SplitRecord
 from gradtap._words import count, number
 
-_MOST_LAYERS = 24
+MOST_LAYERS = 24
 _MOST_SAMPLES = 10
 _MEDIAN = ("  their median norm, and their shares together", "dim")
 _CELL = 10  # the width of a column of numbers
@@ -71,7 +71,7 @@ def _cosine_cell(cosine: float) -> Part:
 
 def _write_layers(lines: Lines, record: SplitRecord, names: list[str], *, full: bool) -> None:
     rows = {}
-    for layer, members in analysis.by_layer(record, len(record.products) if full else _MOST_LAYERS).items():
+    for layer, members in analysis.by_layer(record, len(record.products) if full else MOST_LAYERS).items():
         rows[layer] = [_cell(norm or None) for norm in analysis.norms(record, members).tolist()]
         if len(names) == 2:
             rows[layer].append(_cosine_cell(float(analysis.cosines(analysis.pairs(record, members))[0, 1])))
@@ -97,29 +97,29 @@ def _write_columns(lines: Lines, corner: str, heads: Sequence[str], rows: dict[s
 
 def _write_samples(lines: Lines, record: SplitRecord, *, full: bool) -> None:
     norms, shares = analysis.norms(record), analysis.shares(record)
-    sizes = numpy.abs(shares) if numpy.isfinite(shares).all() else numpy.nan_to_num(norms, nan=math.inf)
-    ranked = numpy.argsort(-sizes[: record.samples], kind="stable").tolist()
+    ranked, largest_in = analysis.ranked(record), analysis.largest_in(record)
     shown = ranked if full or len(ranked) <= _MOST_SAMPLES + 2 else ranked[:_MOST_SAMPLES]
-    layers = analysis.by_layer(record, len(record.products))
-    by_layer = numpy.array([analysis.norms(record, members) for members in layers.values()])
-    largest_in = [list(layers)[place] for place in by_layer.argmax(0)]
     lines.add((f"The gradient by sample: {count(record.samples, 'sample')}, the largest shares first", "bold"))
     lines.add((f"{'sample':>8}" + _heads("norm", "share") + "  largest in", "dim"))
     for part in [*shown, *[record.samples] * record.has_rest]:
-        layer = largest_in[part] if norms[part] else ""
         name = "rest" if part == record.samples else str(part)
-        where = fit(layer, lines.width - 10 - 2 * _CELL, keep_end=True)
+        where = fit(largest_in[part], lines.width - 10 - 2 * _CELL, keep_end=True)
         lines.add(f"{name:>8}", _cell(float(norms[part])), _share_cell(float(shares[part])), "  ", where)
     if others := ranked[len(shown) :]:
         together = _share_cell(float(shares[others].sum()))
         lines.add(f"{f'{len(others):,} more':>8}", _cell(float(numpy.median(norms[others]))), together, _MEDIAN)
     lines.blank()
-    if record.has_rest:
-        lines.wrap("The rest belongs to no sample, as a penalty on the weights does.")
-    if record.noise_scale is not None and not math.isnan(record.noise_scale):
-        lines.wrap(noise_sentence(record.noise_scale), " One batch gives only a rough estimate.")
+    for sentence in on_samples(record):
+        lines.wrap(sentence)
     if record.note:
         lines.wrap(("Note: ", "bold"), record.note)
+
+
+def on_samples(record: SplitRecord) -> Iterator[str]:
+    if record.has_rest:
+        yield "The rest belongs to no sample, as a penalty on the weights does."
+    if record.noise_scale is not None and not math.isnan(record.noise_scale):
+        yield f"{noise_sentence(record.noise_scale)} One batch gives only a rough estimate."
 
 
 def noise_sentence(scale: float) -> str:

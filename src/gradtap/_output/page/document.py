@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 # What a page is to show. It becomes the page's data only in `render`, which knows whether source may be quoted.
 Subject = dict[str, Any]
 
-_SHARED_SCRIPTS = "vendor/d3.min vendor/plot.min words dom selection findings search table axes pointer curves contents"
+_SHARED_SCRIPTS = "vendor/d3.min vendor/plot.min words dom selection findings search table axes pointer curves terms contents"
 _OWN_SCRIPTS = {
-    "trace": "model path edges flow tree calls depth detail parameters icicle memory main",
+    "trace": "model path edges flow tree calls depth detail parameters split icicle memory main",
     "run": "model timeline overview blocks heat layers histogram layer ranks main",
 }
 

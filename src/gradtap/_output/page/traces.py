@@ -5,6 +5,7 @@ from gradtap._analysis.compare import Difference
 from gradtap._output.page.data import Data, Numbering, SideData, short, site_data
 from gradtap._output.page.memory import memory_data
 from gradtap._output.page.moves import Moves
+from gradtap._output.page.split import split_data
 from gradtap._output.page.trace_evidence import Locator, Spot
 from gradtap._records import CallRecord, FindingRecord, Gradient, PassRecord, Site, Stats, TraceRecord
 from gradtap._words import count, plain
@@ -178,6 +179,7 @@ class _Trace:
             "error": plain(backward.error),
             "rows": rows,
             "parameters": self._parameters(backward, int(_MOST_PARAMETERS * self._share) // passes),
+            "split": split_data(backward.split, self._sites),
             "parameterCount": len(backward.params),
         }
 

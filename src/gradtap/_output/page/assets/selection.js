@@ -3,6 +3,7 @@
 //
 //   side, pass, optimizer, rank, call, op, step   what is looked at
 //   parameter, entry, kind, measure, quantity     which of its numbers
+//   part, layer                                   a term or sample of a split, and where along the model
 //   module                                        the top of the icicle of memory
 //   from, to                                      the zoom
 //   view                                          the section that it is about

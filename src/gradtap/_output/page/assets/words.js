@@ -56,6 +56,11 @@ function toldApart(values, tolerance = PAGE.difference?.tolerance ?? 1e-5) {
   return texts;
 }
 
+// Never "-0.0".
+function fixed(x, places) {
+  return (Number(x.toFixed(places)) + 0).toFixed(places);
+}
+
 function percent(share) {
   if (!Number.isFinite(share)) return "·";
   if (share > 0 && share < 0.005) return "<1%";
@@ -96,7 +101,10 @@ function shortened(name, width) {
     parts[at] = "…";
     name = parts.join(".").replace(/\.?…(\.…)*\.?/g, "…");
   }
-  return name.length > width ? `…${name.slice(1 - Math.max(2, width))}` : name;
+  if (name.length <= width) return name;
+  const numbers = name.match(/^[\d.…]*\d(?=[.…])/)?.[0] ?? "";
+  const start = numbers.length < width - 4 ? numbers : "";
+  return `${start}…${name.slice(start.length + 1 - Math.max(2, width))}`;
 }
 
 // Leaves out the parts that all names begin with, up to the first number.

@@ -24,8 +24,10 @@ function drawPassBar() {
   fill(passBar, el("div.controls", null, options.length > 1 && chooser("Backward pass", "pass", options, selection.pass, choose), el("div", null, lines)));
 }
 
+// Of those that were split, if any was.
 function fullestPass() {
-  return d3.greatest(PASS_NUMBERS, (number) => d3.sum(PAGE.sides, (side) => side.passes.get(number)?.rows.size));
+  const split = PASS_NUMBERS.filter((number) => PAGE.sides.some((_, side) => splitOf(side, number)));
+  return d3.greatest(split.length ? split : PASS_NUMBERS, (number) => d3.sum(PAGE.sides, (side) => side.passes.get(number)?.rows.size));
 }
 
 // Where a newcomer should look first, if nothing is wrong: a block with a few ops of its own.
@@ -48,6 +50,8 @@ function completeSelection(wanted) {
     call: NODES.has(wanted.call) || pass == null ? wanted.call : typicalCall(pass).key,
     op: wanted.op,
     parameter: wanted.parameter || null,
+    part: partNames(pass).includes(wanted.part) ? wanted.part : partNames(pass)[0],
+    layer: wanted.layer,
     module: isHolder ? wanted.module : null,
     from: isZoomed ? wanted.from : null,
     to: isZoomed ? wanted.to : null,
@@ -69,6 +73,7 @@ function openingSelection() {
 
 function evidenceElements() {
   if (selection.view === "memory" || !PASS_NUMBERS.length) return { section: memorySection };
+  if (selection.view === "split" && !splitSection.hidden) return { section: splitSection };
   if (selection.view === "parameters" && !parameterSection.hidden) {
     parameterTable.revealChosen();
     return { section: parameterSection, evidence: parameterTable.chosenRow ?? parameterTable.node };
@@ -80,8 +85,9 @@ if (PASS_NUMBERS.length) {
   const hasCalls = PAGE.sides.some((side) => side.calls.length);
   const advice = 'No module call was recorded. Name a tensor with gradtap.tap(x, "name") to see the way from the loss to it.';
   depthSection.append(hasCalls ? depthChart : el("p.remark", null, advice));
-  fill(VIEW, contents, passBar, depthSection, callSection, parameterSection);
+  fill(VIEW, contents, passBar, splitSection, depthSection, callSection, parameterSection);
   addView(["pass"], drawPassBar);
+  addView(["pass", "part", "layer"], drawSplit);
   addView(["pass", "call", "from", "to", "finding"], drawDepth);
   addView(["pass", "call"], drawCalls);
   addView(["side", "pass", "call", "op", "view", "finding"], drawDetail);
@@ -90,6 +96,10 @@ if (PASS_NUMBERS.length) {
 VIEW.append(memorySection);
 addView(["pass", "module"], drawMemory);
 addView(["pass"], () => drawContents([
-  ["Along the model", depthSection], ["Calls", callSection], ["Parameters", parameterSection], ["Saved memory", memorySection],
+  [splitTitle(), splitSection],
+  ["Along the model", depthSection],
+  ["Calls", callSection],
+  ["Parameters", parameterSection],
+  ["Saved memory", memorySection],
 ]));
 startNavigation({ complete: completeSelection, opening: openingSelection, ofFinding: selectionOfFinding, evidence: evidenceElements });

@@ -88,7 +88,7 @@ function drawMemoryOf(side, fullBytes) {
     rows: linesOf(descendants(module).flatMap((each) => each.tensors)),
     columns: [
       { name: "saved", value: (line) => line.bytes, cell: (line) => bytes(line.bytes) },
-      { name: "of all", value: (line) => line.bytes, cell: (line) => percent(line.bytes / total) },
+      { name: "share", value: (line) => line.bytes, cell: (line) => percent(line.bytes / total) },
       { name: "line", isText: true, value: (line) => line.site?.label, cell: (line) => sourceLine(line.site) ?? "(no line)" },
       { name: "largest tensors", isText: true, value: tensorsText },
     ],
