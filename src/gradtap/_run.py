@@ -83,13 +83,22 @@ class Run(Displayed):
 
         Args:
             path: The file to write, which must end in ".html".
-            source: False leaves out the text of your source lines. File names and line numbers stay.
+            source: False leaves out the text of your source lines, and the names of taps and terms.
+                File names and line numbers stay.
         """
         from gradtap._output.page import document
 
         if not document.is_page(path):
             raise GradtapError(f"A run is saved already, in {self._view.store.folder}. For its page, pass 'x.html'.")
         document.save(path, self._page(), source=source)
+
+    def _without_source(self) -> tuple[list[dict[str, Any]], list[Finding]]:
+        """Its rows and findings."""
+        from gradtap._analysis import sourceless
+
+        aliases = sourceless.aliases_in_runs([self._view])
+        findings = [Finding(sourceless.finding(record, aliases)) for record in self._records()]
+        return [sourceless.row(row, aliases) for row in self.rows()], findings
 
     def _records(self) -> list[FindingRecord]:
         return [finding._record for finding in self._findings]

@@ -391,14 +391,20 @@ class Trace(Session, Displayed):
 
         Args:
             path: The file to write. One that ends in ".html" gets the page, and any other gets JSON.
-            source: False leaves out the text of your source lines. File names and line numbers stay.
+            source: False leaves out the text of your source lines, and your variables' names.
+                File names and line numbers stay.
         """
         from gradtap._output.page import document
 
         if document.is_page(path):
             document.save(path, self._page(), source=source)
         else:
-            traces.save_trace(self._complete_record(), path, source=source)
+            traces.save_trace((self if source else self._without_source())._complete_record(), path)
+
+    def _without_source(self) -> "Trace":
+        from gradtap._analysis import sourceless
+
+        return Trace(sourceless.trace(self._complete_record()), None)
 
     def _write_tables(self, lines: "Lines", most: int | None = _MOST_PASSES) -> None:
         from gradtap._output.split import write_split

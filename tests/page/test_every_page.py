@@ -1,12 +1,11 @@
 """What every page does: it leads from a finding to its evidence, keeps its place in the address, and is safe."""
 
-import contextlib
 import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, Fn, leaf, mlp
+from helpers import ROOT, Fn, mlp
 from pages import NARROW, WIDE, as_ranks, call, follow, is_in_sight, residual, resize, table, traced
 from torch import nn
 from training import Net, train, watched
@@ -271,25 +270,19 @@ def test_users_text_stays_text(show, tmp_path):
     assert page.locator("img").count() == 0
 
 
-def test_without_source_no_line_and_no_variable_is_left(show, tmp_path):
+def test_a_page_without_source_says_so_and_still_leads_to_the_evidence(show):
     def forward(m, x):
-        secret_hidden = m.fc(x)
-        gradtap.tap(secret_hidden)
-        gradtap.tap(x, "given")
-        m.secret_state = secret_hidden * getattr(m, "secret_state", 1.0)
-        return m.secret_state
+        hidden = gradtap.tap(m.fc(x), "given")
+        gradtap.tap(hidden)
+        return (hidden * 0).sqrt()
 
-    model = Fn(forward, fc=nn.Linear(4, 4))
-    with gradtap.trace(model) as t, contextlib.suppress(RuntimeError):
-        steps(model, 2, lambda model: model(leaf(2, 4)).sum())
-    assert "secret_state" in t.findings[0]._record.cause
-    t.save(tmp_path / "with.html")
-    assert "holds lines of the program" in (tmp_path / "with.html").read_text("utf-8")
-    t.save(tmp_path / "without.html", source=False)
-    assert "secret" not in (tmp_path / "without.html").read_text("utf-8")
-    page = show(tmp_path / "without.html")
+    t = traced(Fn(forward, fc=nn.Linear(4, 4)))
+    assert "holds lines of the program" in show(t).inner_text("footer")
+    page = show(t, source=False)
     assert "left out" in page.inner_text("footer")
-    assert {"tap1#0", "given#0"} <= {row["call"] for row in table(page, "#tree")}
+    assert {"tap1", "given"} <= {row["call"] for row in table(page, "#tree")}
+    assert follow(page).locator(".label").inner_text() == "sqrt in (model)"
+    assert not any(page.locator("main code").all_inner_texts())
 
 
 def test_a_notebook_gets_the_page_in_a_frame(show, tmp_path):

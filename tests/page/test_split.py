@@ -55,7 +55,9 @@ def test_samples_are_ranked_by_share(show, monkeypatch):
     assert [row["sample"] for row in rows] == [*map(str, ranked[:6]), "rest"]
     assert [number(row["share"][:-1]) for row in rows] == pytest.approx(100 * shares[[*ranked[:6], 8]], abs=0.051)
     assert rows[-1]["largest in"] == "0"
-    assert f"of 2 samples, are not listed. Together they are {shares[ranked[6:]].sum():.1%}" in page.inner_text("#split")
+    assert f"of 2 samples, are not listed. Together they are {shares[ranked[6:]].sum():.1%}" in page.inner_text(
+        "#split"
+    )
     assert "Noise scale" in page.inner_text("#split")
     page.locator(".part-norms").press("Home")
     norms = t.split.norms("0")[:8]

@@ -115,8 +115,14 @@ def report(
         raise GradtapError("A run has no record of memory. Save a trace with `gradtap run --save FILE`, and show that.")
     if html is not None:
         _write_page(html, result._page(), no_source)
+    if no_source and isinstance(result, gradtap.Trace):
+        result = result._without_source()
     if as_json:
-        content: dict[str, object] = {"rows": result.rows(), "findings": [f._columns() for f in result.findings]}
+        if no_source and isinstance(result, gradtap.Run):
+            rows, findings = result._without_source()
+        else:
+            rows, findings = result.rows(), result.findings
+        content: dict[str, object] = {"rows": rows, "findings": [finding._columns() for finding in findings]}
         if explain is not None and isinstance(result, gradtap.Trace):
             content["explanation"] = result.explain(explain)
         if memory and isinstance(result, gradtap.Trace):

@@ -27,7 +27,7 @@ class Hazard:
     operand: str = ""  # as in "div was given a divisor of 0"
 
     def cause(self, name: str, facts: facts.Facts) -> str:
-        low, high = number(facts["low"]), number(facts["high"])
+        low, high = number(facts["low"] + 0.0), number(facts["high"] + 0.0)  # so that -0 reads as 0
         given = low if low == high else f"{low} to {high}"
         entries = share(facts["singular"], facts["among"])
         if facts["singular"] == facts["among"]:

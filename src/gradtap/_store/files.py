@@ -9,7 +9,7 @@ from typing import Any
 from gradtap._errors import GradtapError
 
 
-def jsonable(value: Any, *, source: bool = True) -> Any:
+def jsonable(value: Any) -> Any:
     """Plain data that is valid JSON: NaN and the infinities become strings, and a complex number a pair."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)  # "nan", "inf" or "-inf"
@@ -18,9 +18,9 @@ def jsonable(value: Any, *, source: bool = True) -> Any:
     if isinstance(value, complex):
         return [jsonable(value.real), jsonable(value.imag)]
     if isinstance(value, dict):
-        return {key: jsonable(item, source=source) for key, item in value.items() if source or key != "source"}
+        return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [jsonable(item, source=source) for item in value]
+        return [jsonable(item) for item in value]
     return value
 
 

@@ -15,8 +15,8 @@ VERSION = 1
 _BOM_AND_SPACE = b"\xef\xbb\xbf \t\r\n"
 
 
-def save_trace(record: TraceRecord, path: str | os.PathLike[str], *, source: bool) -> None:
-    document = {"format": FORMAT, "version": VERSION, **jsonable(msgspec.to_builtins(record), source=source)}
+def save_trace(record: TraceRecord, path: str | os.PathLike[str]) -> None:
+    document = {"format": FORMAT, "version": VERSION, **jsonable(msgspec.to_builtins(record))}
     write_whole(path, json.dumps(document, separators=(",", ":"), allow_nan=False).encode())
 
 

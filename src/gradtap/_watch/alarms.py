@@ -174,7 +174,7 @@ class Alarms:
         write_whole(paths[0], save(tensors, metadata))
         if found.trace is not None:
             paths.append(stem.with_suffix(".trace.json"))
-            save_trace(found.trace, paths[1], source=True)
+            save_trace(found.trace, paths[1])
         return [path.relative_to(self._writer.folder).as_posix() for path in paths]
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
+from gradtap._analysis import sourceless
 from gradtap._analysis.compare import Difference
 from gradtap._analysis.ranks import View
 from gradtap._findings import headline, related_lines
 from gradtap._output.comparison import verdict
-from gradtap._output.page import sourceless
 from gradtap._output.page.data import Data, SideData, site_data
 from gradtap._output.page.runs import run_data
 from gradtap._output.page.traces import trace_data
@@ -35,7 +35,9 @@ def of_traces(
     source: bool,
 ) -> Data:
     if not source:
-        traces, difference = sourceless.traces(traces, difference)
+        aliases = sourceless.aliases_in_traces([record for record, _ in traces])
+        traces = [(sourceless.trace(record, aliases), _sourceless(findings, aliases)) for record, findings in traces]
+        difference = difference and sourceless.difference(difference, aliases)
     sides = [trace_data(record, findings, difference, 1 / len(traces)) for record, findings in traces]
     for side, name in zip(sides, _telling_ends([file.parts for file in files]), strict=False):
         side.data["name"] = plain(name)
@@ -43,12 +45,19 @@ def of_traces(
 
 
 def of_runs(runs: list[tuple[View, list[FindingRecord]]], difference: Difference | None, *, source: bool) -> Data:
+    aliases: sourceless.Aliases = {}
     if not source:
-        runs = [(view, [sourceless.finding(finding) for finding in findings]) for view, findings in runs]
-    sides = [run_data(view, findings, difference, 1 / len(runs)) for view, findings in runs]
+        aliases = sourceless.aliases_in_runs([view for view, _ in runs])
+        runs = [(view, _sourceless(findings, aliases)) for view, findings in runs]
+        difference = difference and sourceless.difference(difference, aliases)
+    sides = [run_data(view, findings, difference, 1 / len(runs), aliases) for view, findings in runs]
     for side, name in zip(sides, _telling_ends([view.store.folder.parts for view, _ in runs]), strict=True):
         side.data["name"] = plain(name)
     return _content("run", sides, [findings for _, findings in runs], difference)
+
+
+def _sourceless(findings: list[FindingRecord], aliases: sourceless.Aliases) -> list[FindingRecord]:
+    return [sourceless.finding(finding, aliases) for finding in findings]
 
 
 def _telling_ends(paths: list[tuple[str, ...]]) -> list[str]:

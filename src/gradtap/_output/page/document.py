@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 # What a page is to show. It becomes the page's data only in `render`, which knows whether source may be quoted.
 Subject = dict[str, Any]
 
-_SHARED_SCRIPTS = "vendor/d3.min vendor/plot.min words dom selection findings search table axes pointer curves terms contents"
+_SHARED_SCRIPTS = (
+    "vendor/d3.min vendor/plot.min words dom selection findings search table axes pointer curves terms contents"
+)
 _OWN_SCRIPTS = {
     "trace": "model path edges flow tree calls depth detail parameters split icicle memory main",
     "run": "model timeline overview blocks heat layers histogram layer ranks main",
@@ -51,7 +53,7 @@ def render(subject: Subject, *, source: bool = True) -> str:
         page = content.of_traces(subject["results"], subject["difference"], subject["files"], source=source)
     else:
         page = content.of_runs(subject["results"], subject["difference"], source=source)
-    page = jsonable(page, source=source)
+    page = jsonable(page)
     scripts = [*_SHARED_SCRIPTS.split(), *(f"{kind}/{name}" for name in _OWN_SCRIPTS[kind].split())]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(_asset("page.html")).render(

@@ -7,6 +7,7 @@ import numpy
 from gradtap._analysis.compare import Difference
 from gradtap._analysis.layer_depth import layers
 from gradtap._analysis.ranks import View
+from gradtap._analysis.sourceless import Aliases
 from gradtap._errors import listed
 from gradtap._output.page.data import Data, SideData
 from gradtap._output.page.run_evidence import evidence
@@ -28,7 +29,9 @@ _MOST_MARKED = 200  # steps with a finding, which thinning keeps
 _STATISTICS = ("norm", "rms", "absmax", "zeros", "nonfinite")
 
 
-def run_data(view: View, findings: list[FindingRecord], difference: Difference | None, share: float) -> SideData:
+def run_data(
+    view: View, findings: list[FindingRecord], difference: Difference | None, share: float, aliases: Aliases
+) -> SideData:
     """`share` is the part of the page's limits that this run may use."""
     notes = _notes(view.store)
     marked = [finding.step for finding in findings[:_MOST_MARKED]] + [difference.step if difference else None]
@@ -39,10 +42,10 @@ def run_data(view: View, findings: list[FindingRecord], difference: Difference |
     data = {
         "summary": describe(view),
         "restarts": sorted(view.store.restarts),
-        "tracks": [track.data(ranks) for track in tracks.values()],
+        "tracks": [track.data(ranks, aliases) for track in tracks.values()],
         "notes": list(dict.fromkeys(notes)),
     }
-    series = {optimizer: track.series for optimizer, track in tracks.items()}
+    series = {optimizer: track.series(aliases) for optimizer, track in tracks.items()}
     return SideData(data, [evidence(view, series, finding) for finding in findings])
 
 
@@ -66,8 +69,7 @@ class _Track:
         self._dtypes: dict[Series, str] = {}
         for layout in self._layouts:
             self._dtypes.update(zip(layout.series, layout.dtypes, strict=True))
-        self.series = list(self._dtypes)
-        self._places = {series: place for place, series in enumerate(self.series)}
+        self._places = {series: place for place, series in enumerate(self._dtypes)}
         self._rows: dict[RowLayout, Indices] = {}
         self._columns = stretches(self._keys, self._most_columns())
         if len(self._columns) < len(self._keys):
@@ -76,7 +78,10 @@ class _Track:
                 "of its steps, so no spike, NaN or inf is lost."
             )
 
-    def data(self, ranks: dict[int, View]) -> Data:
+    def series(self, aliases: Aliases) -> list[Series]:
+        return [(aliases.get(name, name), kind, key) for name, kind, key in self._dtypes]
+
+    def data(self, ranks: dict[int, View], aliases: Aliases) -> Data:
         learning = {layout.series[row] for layout in self._layouts for row in layers(layout)}
         curves = rank_curves(ranks, self._optimizer, self._thin)
         return {
@@ -87,7 +92,8 @@ class _Track:
             "applied": self._curve("applied"),
             "rates": self._rates(),
             "series": [
-                [*map(plain, series), plain(dtype), series in learning] for series, dtype in self._dtypes.items()
+                [*map(plain, shown), plain(dtype), series in learning]
+                for shown, (series, dtype) in zip(self.series(aliases), self._dtypes.items(), strict=True)
             ],
             "columns": [span(keys) for keys in self._columns],
             "cells": dict(zip(_STATISTICS, map(packed, self._cells()), strict=True)),
