@@ -14,9 +14,10 @@ test: lint
 	$(BIN)/python tests/browser.py
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
-# Several processes, large libraries and very long graphs: too slow for `make test`.
+# Several processes, large libraries, very long graphs and more random programs: too slow for `make test`.
 test-slow: $(VENV)/.slow
 	$(BIN)/pytest -q tests/slow
+	EXAMPLES=1000 $(BIN)/pytest -q tests/test_random_programs.py
 
 # Every backward runs on another thread, as on a GPU.
 test-device-thread: $(VENV)/.test

@@ -32,7 +32,7 @@ settings.register_profile(
     deadline=None,
     phases=[Phase.explicit, Phase.generate, Phase.shrink],
     report_multiple_bugs=False,
-    max_examples=int(os.environ.get("EXAMPLES", 300)),
+    max_examples=int(os.environ.get("EXAMPLES", 120)),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -56,6 +56,13 @@ def global_state():
     }
 
 
+@pytest.fixture(autouse=True, scope="module")
+def libraries_set_aside():
+    """With torch and transformers in its sight, each full collection takes a good part of a second."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_clean():
     """Fails any test that leaves a global hook or a mode behind."""
@@ -69,6 +76,15 @@ def seeded_and_clean():
 def each_install(request, monkeypatch):
     if request.param == "with no kernel":
         monkeypatch.setattr(moments, "kernel", None)
+
+
+@pytest.fixture(params=["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.xdist_group("inductor"))])
+def backend(request):
+    """Of `torch.compile`. Inductor would spend most of its time on finding and compiling vector instructions."""
+    from torch._inductor import config
+
+    with config.patch({"cpp.simdlen": 1, "cpp.vec_isa_ok": False}):
+        yield request.param
 
 
 class Invoked(NamedTuple):

@@ -69,11 +69,6 @@ def python(*args, cwd=None, **env):
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300)
 
 
-def search_path():
-    """For a script that imports from the tests."""
-    return os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
-
-
 def diagnose(model, x=None, **options):
     with gradtap.trace(model, **options) as t:
         model(torch.randn(8, 4) if x is None else x).square().mean().backward()

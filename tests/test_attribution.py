@@ -4,14 +4,13 @@ import copy
 import gc
 import html.parser
 import pickle
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from attribution_models import IDS, Net, around, convnet, optional, randn, ready, residual_net, text_model
+from forks import forked
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -27,7 +26,7 @@ def images():
 
 def test_the_core_does_not_import_attribution():
     code = "import sys, gradtap; print(any('_attribution' in name for name in sys.modules), gradtap.attribute.__name__)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "attribute"]
+    assert forked("-c", code).stdout.split() == ["False", "attribute"]
 
 
 @pytest.mark.parametrize("method", NAMES)

@@ -4,6 +4,7 @@ import json
 import textwrap
 
 import pytest
+from forks import forked
 from helpers import ROOT, flat, python
 
 import gradtap
@@ -28,9 +29,9 @@ for step in range(3):
 
 @pytest.fixture
 def run(tmp_path):
-    def run(source, *options, args=(), **env):
+    def run(source, *options, args=(), start=forked):
         (tmp_path / "train.py").write_text(textwrap.dedent(source))
-        return python("-m", "gradtap", "run", *options, "train.py", *args, cwd=tmp_path, **env)
+        return start("-m", "gradtap", "run", *options, "train.py", *args, cwd=tmp_path)
 
     return run
 
@@ -43,7 +44,7 @@ def batch_sizes(path):
 def test_a_script_behaves_as_under_python(run, tmp_path):
     (tmp_path / "sibling.py").write_text("VALUE = 7")
     tail = "import sibling, __main__\nprint(sys.argv, __name__, __file__, sys.path[0], __main__.model)\nsys.exit(3)"
-    traced = run(TRAIN + tail, args=["--step", "x", "--", "-h"])
+    traced = run(TRAIN + tail, args=["--step", "x", "--", "-h"], start=python)
     plain = python("train.py", "--step", "x", "--", "-h", cwd=tmp_path)
     assert (traced.stdout, traced.returncode) == (plain.stdout, 3)
     assert "Sequential.1#0" in traced.stderr

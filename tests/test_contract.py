@@ -125,7 +125,8 @@ def test_the_running_backward_is_on_the_stack_with_its_roots():
     loop.follow_passes()
     assert _torch.running_pass() is None
     assert _torch.name_of(in_backward(_torch.running_pass).roots[0].grad_fn) == "sum"
-    assert in_backward(lambda: any(map(_torch.is_engine_frame, _torch.frames(sys._getframe()))))
+    with torch.autograd.set_multithreading_enabled(False):  # a device's thread has no such frame
+        assert in_backward(lambda: any(map(_torch.is_engine_frame, _torch.frames(sys._getframe()))))
 
 
 def test_the_engine_restores_the_stack_of_modes_after_each_node():

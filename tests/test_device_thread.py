@@ -1,7 +1,8 @@
 """The plugin behind `make test-device-thread`. If it did nothing, that target would pass all the same."""
 
 import pytest
-from helpers import ROOT, python
+from forks import forked
+from helpers import ROOT
 from simdevice import build
 
 PROBE = """
@@ -38,5 +39,5 @@ def test_the_plugin_moves_the_backward_to_another_thread(tmp_path):
     probe = tmp_path / "test_probe.py"
     probe.write_text(PROBE)
     plugins = ["-p", "simdevice.device_thread", "-p", "no:cacheprovider"]
-    done = python("-m", "pytest", "-q", "-c", ROOT / "pyproject.toml", *plugins, probe, PYTEST_ADDOPTS="")
+    done = forked("-m", "pytest", "-q", "-c", ROOT / "pyproject.toml", *plugins, probe)
     assert done.returncode == 0, done.stdout + done.stderr

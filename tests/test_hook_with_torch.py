@@ -41,7 +41,6 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
 def test_module_hooks_compile_with_no_graph_break_even_when_added_late(backend):
     model, x, seen = blocks(), torch.randn(2, 3, 4), []
     compiled = torch.compile(model, fullgraph=True, backend=backend)

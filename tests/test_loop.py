@@ -4,7 +4,8 @@ import gc
 
 import pytest
 import torch
-from helpers import flat, mlp, only, python, search_path
+from forks import forked
+from helpers import flat, mlp, only
 from torch import nn
 from training import Net, batch, fragile_line, loss_of, rows_of, steps_of
 
@@ -94,7 +95,7 @@ for size in (1, 2, 3):
     optimizer.step()
     model.zero_grad()
 """)
-    python("-m", "gradtap", "run", "--step=1", "--save=t.json", "train.py", cwd=tmp_path, PYTHONPATH=search_path())
+    forked("-m", "gradtap", "run", "--step=1", "--save=t.json", "train.py", cwd=tmp_path)
     rows = gradtap.load(tmp_path / "t.json").rows()
     assert [row["numel"] for row in rows if (row["name"], row["kind"]) == ("Sequential", "grad_output")] == [2, 2]
 

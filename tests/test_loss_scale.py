@@ -5,7 +5,8 @@ import gc
 
 import pytest
 import torch
-from helpers import flat, leaf, mlp, python, row
+from forks import forked
+from helpers import flat, leaf, mlp, row
 from torch.utils.checkpoint import checkpoint
 
 import gradtap
@@ -174,7 +175,7 @@ x = torch.ones(1, requires_grad=True)
 scale(gradtap.tap(x, grad=gradtap.rules.clip(value=10)).sum() * 2).backward()
 print(x.grad.item() / 1024)
 """
-    assert python("-c", code).stdout == "2.0\n"
+    assert forked("-c", code).stdout == "2.0\n"
 
 
 def test_a_hook_that_is_closed_still_knows_it():

@@ -156,7 +156,7 @@ def check(lines, hook, at, order):
 LINES = st.lists(st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=5)
 
 
-@settings(max_examples=settings().max_examples // 8)
+@settings(max_examples=settings().max_examples // 4)
 @given(LINES, st.sampled_from(HOOKS), st.integers(0, 4), st.sampled_from([1, 2, 2, 3]))
 def test_every_norm_and_gain_is_the_tensors(lines, hook, at, order):
     check(lines, hook, at, order)

@@ -5,6 +5,7 @@ import inspect
 import re
 
 import pytest
+from forks import forked
 from helpers import python
 
 import gradtap
@@ -128,4 +129,4 @@ def test_importing_loads_nothing_heavy():
 
 def test_a_name_can_first_be_used_in_compiled_code():
     code = "import torch, gradtap; f = torch.compile(lambda x: gradtap.tap(x * 2), fullgraph=True, backend='eager')"
-    assert python("-c", f"{code}; print(f(torch.ones(())))").stdout == "tensor(2.)\n"
+    assert forked("-c", f"{code}; print(f(torch.ones(())))").stdout == "tensor(2.)\n"

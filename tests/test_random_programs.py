@@ -14,7 +14,7 @@ import gradtap
 
 def assert_share(verdicts, verdict, *, at_least=0.0, at_most=1.0):
     """An example that is not compared passes too, so a test must also check that enough of them were."""
-    if settings().max_examples < 300:  # the bounds leave too little room for chance in a shorter run
+    if settings().max_examples < 120:  # the bounds leave too little room for chance in a shorter run
         return
     share = verdicts.count(verdict) / len(verdicts)
     assert at_least <= share <= at_most, f"{share:.0%} were {verdict}: {collections.Counter(verdicts)}"

@@ -355,14 +355,15 @@ def test_memory_does_not_grow_with_the_steps(tmp_path, every):
     model = nn.Sequential(nn.Linear(4, 2))
     optimizer, sizes = torch.optim.SGD(model.parameters(), lr=1e-3), []
     with gradtap.watch(model, tmp_path, every=every):
+        train(model, 10, optimizer)  # the first steps are traced, and load modules
         tracemalloc.start()
-        for _ in range(3):
-            train(model, 160, optimizer, lambda model, step: (model(torch.ones(1, 4)), loss_of(model, step))[1])
+        for steps in (140, 80):  # the first round fills the histories
+            train(model, steps, optimizer, lambda model, step: (model(torch.ones(1, 4)), loss_of(model, step))[1])
             gc.collect(), sys._clear_type_cache()
             sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    assert sizes[2] - sizes[1] < 15_000
-    assert math.isfinite(rows_of(gradtap.load(tmp_path), "loss", step=479)[0]["mean"])
+    assert sizes[1] - sizes[0] < 7_500
+    assert math.isfinite(rows_of(gradtap.load(tmp_path), "loss", step=229)[0]["mean"])
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,6 @@ def residual(blocks=2):
     return nn.Sequential(nn.Linear(4, 4), *(Block() for _ in range(blocks)), nn.Linear(4, 2))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
 def test_one_graph_gives_the_rows_of_an_eager_run(tmp_path, backend):
     model, counter = residual(1), CompileCounterWithBackend(backend)
     eager = watched(copy.deepcopy(model), tmp_path / "eager", 5, every=2)

@@ -218,7 +218,7 @@ def test_a_nan_in_a_micro_batch_whose_grad_outputs_are_gone(tmp_path, monkeypatc
 @pytest.mark.parametrize("every", [1, 50])
 def test_backwards_with_no_step_take_no_more_and_more_memory(tmp_path, monkeypatch, every):
     monkeypatch.setattr("gradtap._watch.pending._MOST_PASSES", 9)
-    monkeypatch.setattr("gradtap._watch.follower._MOST_SAMPLED", 7)
+    monkeypatch.setattr("gradtap._watch.sampling._MOST_SAMPLED", 7)
     model, sizes = nn.Linear(4, 2), []
     with gradtap.watch(model, tmp_path, every=every):
         train(model, 3)

@@ -7,7 +7,8 @@ import sys
 import time
 
 import pytest
-from helpers import ROOT, flat, only, python
+from forks import forked
+from helpers import ROOT, flat, only
 from training import Net, fragile_line, loss_of, rows_of, steps_of, train, watched
 
 import gradtap
@@ -136,7 +137,7 @@ def test_the_command_watches_an_unchanged_script(tmp_path):
         "print(model.last.bias.tolist())\n"
     )
     command = ["-m", "gradtap", "run", "--watch", "run", "--every", "3", "--strict", script]
-    done = python(*command, cwd=tmp_path, PYTHONPATH=os.pathsep.join([str(ROOT / "tests"), *sys.path]))
+    done = forked(*command, cwd=tmp_path)
     assert done.returncode == 1
     assert "Steps 0 to 6" in flat(done.stderr)
     run = gradtap.load(tmp_path / "run")
