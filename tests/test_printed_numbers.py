@@ -136,7 +136,7 @@ def check_explanation(one, call, *, is_hooked):
 
 
 def check_page(t):
-    page = trace_data(t._complete_record(), 1.0)
+    page = trace_data(t._complete_record(), [], None, 1.0).data
     for one, shown in zip(t.passes, page["passes"], strict=True):
         for place, (out, gain, _) in shown["rows"].items():
             output, _, true_gain = true_numbers(one[page["calls"][place][0]])
