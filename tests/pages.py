@@ -74,7 +74,7 @@ def flags(page, selector):
 def follow(page, words=""):
     """Clicks "show" on the first finding whose heading has these words, and gives what is then marked."""
     page.locator("#findings details").evaluate_all("all => all.forEach((more) => more.open = true)")
-    page.locator("#findings h3", has_text=words).first.get_by_role("button", name="show").click()
+    page.locator("#findings h3", has_text=words).first.locator("button").click()
     return page.locator(".evidence")
 
 

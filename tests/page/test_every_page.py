@@ -1,12 +1,13 @@
 """What every page does: it leads from a finding to its evidence, keeps its place in the address, and is safe."""
 
 import functools
+import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, Fn, mlp
-from pages import NARROW, WIDE, as_ranks, call, follow, is_in_sight, residual, resize, table, traced
+from pages import IS_IN_SIGHT, NARROW, WIDE, as_ranks, call, follow, is_in_sight, residual, resize, table, traced
 from torch import nn
 from training import Net, train, watched
 
@@ -26,6 +27,12 @@ def around(function, **children):
 
 def steps(model, count=1, loss=lambda model: F.mse_loss(model(X), X.flip(0)), optimizer=None):
     train(model, count, optimizer, lambda model, _: loss(model))
+
+
+def after_a_step(function):
+    """A run whose first step fails has no curve to show."""
+    calls = itertools.count()
+    return around(lambda m, x: function(x) if next(calls) else x * 1)
 
 
 def raising(model):
@@ -129,16 +136,16 @@ def gently(model):
     steps(model, 2, lambda model: model(X * 1e-9).sum(), torch.optim.SGD(model.parameters(), 1e-12))
 
 
-# By kind: the model, its loop, and words of the evidence in a trace and in a run. None where that can't find it.
+# By kind: the model, its loop, and words of the evidence in a trace and in a run. None where a watch can't find it.
 FAULTS = {
     "nonfinite": (lambda: around(lambda m, x: x + (x * 0).sqrt()), steps, "sqrt in 12", "step 0: NaN"),
     "skipped": (mlp, skipped, "skipped", "step 0:"),
-    "overwritten": (lambda: around(lambda m, x: x.exp().add_(1)), raising, "wrote in place", None),
+    "overwritten": (lambda: after_a_step(lambda x: x.exp().add_(1)), raising, "wrote in place", "overwritten"),
     "freed": (lambda: around(carries_its_graph), raising, "an earlier backward has freed", "Gradient norm"),
-    "raised": (lambda: around(lambda m, x: Failing.apply(x)), raising, "no slope", None),
+    "raised": (lambda: after_a_step(Failing.apply), raising, "no slope", "raised"),
     "wrong_backward": (lambda: around(lambda m, x: WrongSlope.apply(x)), steps, "WrongSlope in 12", None),
     "cut": (lambda: around(lambda m, x: x + m.fc(x).detach(), fc=nn.Linear(4, 4)), steps, "detach", "12.fc"),
-    "unused": (lambda: around(lambda m, x: x * 1, spare=nn.Linear(4, 4)), steps, "no part", None),
+    "unused": (lambda: around(lambda m, x: x * 1, spare=nn.Linear(4, 4)), steps, "no part", "12"),
     "loss": (
         mlp,
         lambda model: steps(model, 2, lambda model: F.cross_entropy(model(X).softmax(1), torch.arange(16) % 4)),
@@ -147,7 +154,7 @@ FAULTS = {
     ),
     "mixing": (lambda: around(lambda m, x: x.softmax(0)), steps, "softmax in 12", None),
     "lookahead": (reads_ahead, next_token, "x.roll(-1, 1)", None),
-    "leak": (mlp, leaking, None, "Gradient norm"),
+    "leak": (mlp, leaking, "result of mean is kept", "Gradient norm"),
     "hook": (with_legacy_hook, steps, "register_backward_hook", "12"),
     "dead": (with_dead_units, steps, "relu in 1", "100%"),
     "vanishing": (lambda: layers(14, 1, nn.Sigmoid), steps, "vanishing", "smallest: "),
@@ -156,27 +163,41 @@ FAULTS = {
     "stale": (mlp, functools.partial(cleared, when="never"), "in .grad", "step 1:"),
     "discarded": (mlp, functools.partial(cleared, when="before the step"), "in .grad", "step 0:"),
     "scaling": (mlp, clipped_while_scaled, "in .grad", "step 0:"),
-    "untrained": (mlp, lambda model: steps(model, 9, optimizer=torch.optim.SGD(model.parameters(), 0)), None, "Loss"),
+    "untrained": (
+        mlp,
+        lambda model: steps(model, 9, optimizer=torch.optim.SGD(model.parameters(), 0)),
+        "in .grad",
+        "Loss",
+    ),
     "diverging": (
         lambda: nn.Linear(4, 4),
         lambda model: steps(model, 14, optimizer=torch.optim.SGD(model.parameters(), 20)),
         "in .grad",
         "Loss",
     ),
-    "mode": (lambda: nn.Sequential(nn.Dropout(0.2), mlp()), left_in_eval, None, "Loss"),
+    "mode": (lambda: nn.Sequential(nn.Dropout(0.2), mlp()), left_in_eval, "in .grad", "Loss"),
 }
 NEED_VERIFY = ("wrong_backward", "mixing", "lookahead")
+
+
+# In one round trip, since it runs some eighty times. Other tests click these buttons with the pointer.
+FOLLOW = f"""kind => {{
+    document.querySelector("#shown:not([hidden]) button")?.click();  // back to the findings
+    const heading = [...document.querySelectorAll("#findings h3")].find((each) => each.textContent.includes(kind));
+    heading.querySelector("button").click();
+    const evidence = document.querySelector(".evidence");
+    return [evidence.textContent, ({IS_IN_SIGHT})(evidence), document.getElementById("shown").innerText];
+}}"""
 
 
 def assert_shows(page, kind, words):
     for size in (WIDE, NARROW):
         if page.viewport_size != size:
-            page.get_by_role("button", name="back to the findings").click()
             resize(page, size)
-        evidence = follow(page, f" {kind}")
-        assert words in evidence.text_content()
-        assert is_in_sight(evidence), size
-        assert kind in page.inner_text("#shown")
+        evidence, is_seen, bar = page.evaluate(FOLLOW, f" {kind}")
+        assert words in evidence
+        assert is_seen, size
+        assert kind in bar
 
 
 def test_every_kind_of_finding_is_followed():
@@ -184,7 +205,7 @@ def test_every_kind_of_finding_is_followed():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("kind", [kind for kind, fault in FAULTS.items() if fault[2]])
+@pytest.mark.parametrize("kind", FAULTS)
 def test_show_finds_the_evidence_in_a_trace(show, kind):
     make, loop, words, _ = FAULTS[kind]
     model = make()
@@ -231,6 +252,9 @@ def test_the_selection_lives_in_the_address(show):
         headings.append(page.inner_text("#detail h2"))
     assert headings == ["Back through 6 Linear", "Back through 3 LayerNorm", "Back through 6 Linear"]
     assert page.locator("#shown").is_hidden()
+    follow(page)
+    page.get_by_role("button", name="back to the findings").click()
+    assert is_in_sight(page.locator("#findings h3"))
     page.evaluate("location.hash = 'pass=9&call=gone&op=x&side=7&finding=55&view=no&from=5&to=1'")
     assert page.inner_text("#detail h2").startswith("Back through (model)")
 

@@ -38,9 +38,9 @@ def test_cells_are_as_wide_as_their_bytes_and_a_click_zooms(show):
     width = page.locator(".icicle").bounding_box()["width"]
     for name in ("0", "1", "1.inner.1"):
         assert cell(page, name).bounding_box()["width"] == pytest.approx(width * held(rows, name) / held(rows), abs=1)
-    largest = table(page, "#line-table-0")[0]
-    assert (largest["saved"], largest["largest tensors"]) == ("8 KiB", "exp: float32 [8, 256]")
-    assert largest["line"].endswith("wide = x.repeat(1, 64).exp()")
+    saved, _, line = page.locator("#line-table-0 tbody tr").first.locator("td").all_inner_texts()
+    assert saved == "8 KiB"
+    assert line.endswith("wide = x.repeat(1, 64).exp()\nexp: float32 [8, 256]")
     page.locator(".cell.of-line", has_text="exp").hover()
     assert f"8 KiB, {8192 / held(rows):.0%} of all" in page.inner_text("#tip")
     cell(page, "1.inner").click()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import mlp
+from helpers import Fn, mlp
 from pages import (
     NARROW,
     as_ranks,
@@ -124,7 +124,7 @@ def test_the_loss_fills_its_chart_and_zooms_and_the_rate_stands_beside_it(show, 
     (applied,) = rows_of(run, "applied_grad", step=7)
     assert reading(page.inner_text("#applied .readout")) == ("step 7", near(applied["norm"]))
     assert reading(page.inner_text("#norm .readout")) == ("step 7", near(rows_of(run, "total_grad", step=7)[0]["norm"]))
-    assert page.locator("#rate .reading").all_inner_texts() == ["group 0 0.02", "group 1 0.5"]
+    assert page.locator("#rate .reading").all_inner_texts() == ["group 0: 0.02", "group 1: 0.5"]
     assert "Step 7 was not sampled" in page.inner_text("#at-step")
     page.click("#reset-zoom")
     assert page.locator("#loss .dots circle").count() == 31
@@ -147,6 +147,12 @@ def test_a_spike_is_flagged_on_its_own_optimizer(show, tmp_path):
     assert flags(page, "#norm") == ["spike"]
     (spike,) = rows_of(run, "total_grad", step=23, optimizer=1)
     assert reading(evidence.locator(".readout").inner_text()) == ("step 23", near(spike["norm"]))
+
+
+def test_a_module_with_two_outputs_stands_after_those_inside_it(show, tmp_path):
+    model = Fn(lambda m, x: (y := m.fc(x), y.tanh()), fc=nn.Linear(4, 2))
+    page = show(watched(model, tmp_path / "run", 1, loss=lambda model, step: sum(model(batch(step)[0])).mean()))
+    assert [row["layer"].split()[0] for row in table(page, "#layer-table")] == ["fc", "(model)", "(model)"]
 
 
 def test_a_restart_is_marked(show, tmp_path):

@@ -20,7 +20,7 @@ def three_terms(out):
 
 def readings(page, chart):
     pairs = (text.rpartition(" ") for text in page.locator(f"{chart} .readout .reading").all_inner_texts())
-    return {name: number(value) for name, _, value in pairs}
+    return {name.removesuffix(":"): number(value) for name, _, value in pairs}
 
 
 def test_terms_by_layer_with_their_conflict(show):

@@ -107,6 +107,7 @@ def test_two_runs_share_one_colour_scale(show, invoke, tmp_path):
     assert "--no-source" in invoke("diff", "a/run", "b/run", "--html", "two.html").err
     page = show(tmp_path / "two.html")
     assert page.locator("header .about b").all_inner_texts() == ["A: a/run", "B: b/run"]
+    page.select_option("#choose-kind", label="gradient at the output")
     column = "all => all.map((map) => [...map.getContext('2d').getImageData(5, 0, 1, 5).data])"
     greens = [channels[1::4] for channels in page.locator("#heat canvas").evaluate_all(column)]
     assert max(greens[0]) < min(greens[1])  # viridis grows greener all the way
@@ -138,3 +139,17 @@ def test_two_losses_that_part_are_printed_apart(show, tmp_path):
     page = show(comparison)
     assert "The loss is 0.5206 in A and 0.5214 in B." in page.inner_text("#parting")
     assert page.locator("#loss .reading").all_inner_texts() == ["A 0.5206", "B 0.5214"]
+
+
+def test_two_runs_open_on_the_rows_that_part_and_flags_in_one_place_name_both(show, tmp_path):
+    def run(name, rate):
+        torch.manual_seed(0)
+        model, fragile = Net(), lambda model, step: loss_of(model, step, gate=float(step < 3))
+        return watched(model, tmp_path / name, 4, loss=fragile, optimizer=torch.optim.SGD(model.parameters(), rate))
+
+    page = show(gradtap.compare(run("a", 0.01), run("b", 0.02)))
+    assert page.inner_text("#layer h2") == "first.weight: update, relative to the weight"
+    a, b = (number(text.split()[1]) for text in page.locator("#curve .reading").all_inner_texts())
+    assert b == pytest.approx(2 * a, rel=0.1)
+    labels = page.locator("#loss .flag-label text").all_text_contents()
+    assert labels == ["they part here", "A: nonfinite, B: nonfinite"]

@@ -50,6 +50,7 @@ class Difference:
     is_placed: bool = True  # False if `first` is "" only because no call can be named
     coverage: str = ""  # how much of the two sides was compared
     first_is_tap: bool = False
+    first_kind: str = ""  # of two runs: the kind of row that differs there
     is_partial: bool = False  # one side has calls, passes or steps that the other lacks
     beyond: str = ""  # a NaN or inf in what only one side has
 

@@ -124,10 +124,10 @@ class _Comparison:
             result.why += f" At the next sample, step {key[0]:,}, no layer differs."
         elif not exact:
             name, kind, _ = norms.series[int(norms.apart.argmax())]
-            result.first = _module_of(name, kind)
+            result.first, result.first_kind = _module_of(name, kind), kind
             result.why += f" That step was not sampled; this layer differs most at the next sample, step {key[0]:,}."
         else:
-            result.first, why = _cause(differing)
+            result.first, result.first_kind, why = _cause(differing)
             result.why += f" {why}"
 
     def _tabulate(self, norms: _Norms) -> None:
@@ -153,18 +153,31 @@ def _is_inside(name: str, outer: str) -> bool:
     return name != outer and (not outer or name.startswith(f"{outer}."))
 
 
-def _cause(differing: list[Series]) -> tuple[str, str]:
-    """The first output that differs; else the first backward; else an update. Rows are in order of entry."""
+def _cause(differing: list[Series]) -> tuple[str, str, str]:
+    """A module, its kind of row, and why: the first output that differs; else the first backward; else an update.
+
+    Rows are in order of entry.
+    """
 
     def innermost(kinds: tuple[str, ...]) -> list[str]:
         names = list(dict.fromkeys(_module_of(name, kind) for name, kind, _ in differing if kind in kinds))
         return [name for name in names if not any(_is_inside(other, name) for other in names)]
 
     if outputs := innermost(("activation",)):
-        return outputs[0], "Its output is the first that differs, so its weights, its input or its code do."
-    if sent := innermost(("grad_input",)) or innermost(("grad_output", "tap")) or innermost(("param_grad",)):
-        return sent[-1], "The forward agrees, and this is the first layer whose backward does not."
-    return innermost(("update",))[0], "The gradients agree, but its update does not, so the optimizers differ."
+        return (
+            outputs[0],
+            "activation",
+            "Its output is the first that differs, so its weights, its input or its code do.",
+        )
+    for kinds in (("grad_input",), ("grad_output", "tap"), ("param_grad",)):
+        if sent := innermost(kinds):
+            kind = next(kind for name, kind, _ in differing if kind in kinds and _module_of(name, kind) == sent[-1])
+            return sent[-1], kind, "The forward agrees, and this is the first layer whose backward does not."
+    return (
+        innermost(("update",))[0],
+        "update",
+        "The gradients agree, but its update does not, so the optimizers differ.",
+    )
 
 
 def _trouble_in_further_steps(side: str, view: View, other: View) -> str:

@@ -134,6 +134,7 @@ def _difference(difference: Difference) -> Data:
     return {
         "first": plain(difference.first or "") if is_named else None,
         "firstIsTap": difference.first_is_tap,
+        "firstKind": difference.first_kind,
         "pass": passes[0] if passes else None,
         "step": difference.step,
         "optimizer": difference.optimizer,

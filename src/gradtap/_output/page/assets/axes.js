@@ -5,6 +5,7 @@ const FLAG_COLOURS = {
   error: "var(--error)", warning: "var(--warning)", note: "var(--muted)", restart: "var(--muted)", parting: "var(--rewrite)",
 };
 const LETTER_WIDTH = 7.2; // in pixels, on the wide side
+const SAME_PLACE = 12; // pixels
 const WIDE_RATIO = 20; // of the largest value to the smallest, from which on the scale is logarithmic
 
 function power(exponent) {
@@ -63,13 +64,24 @@ function nameTicks([start, end], width, nameOf) {
   return { ticks, tickFormat: (x) => shortened(nameOf(x), room) };
 }
 
+// Flags that stand in one place share a label, or else the second would pass for the first.
+function sharedLabels(flags, leftOf) {
+  const groups = [];
+  for (const flag of flags) {
+    const group = groups.find(([first]) => Math.abs(leftOf(first) - leftOf(flag)) < SAME_PLACE);
+    if (group) group.push(flag);
+    else groups.push([flag]);
+  }
+  return groups.map((group) => ({ ...group[0], text: firstFew([...new Set(group.map((flag) => flag.text))], 2) }));
+}
+
 // A flag is {x, text, level}, or with `end` a stretch. Labels that would collide are left out; the lines stay.
 function placedLabels(flags, [start, end], width) {
+  const leftOf = (flag) => (((flag.x + (flag.end ?? flag.x)) / 2 - start) / (end - start)) * width;
   const placed = [];
-  for (const flag of flags.filter((each) => each.level !== "note" || each.isShown)) {
+  for (const flag of sharedLabels(flags.filter((each) => each.level !== "note" || each.isShown), leftOf)) {
     const half = (flag.text.length * LETTER_WIDTH) / 2 + 4;
-    const wanted = (((flag.x + (flag.end ?? flag.x)) / 2 - start) / (end - start)) * width;
-    const middle = Math.max(half, Math.min(width - half, wanted));
+    const middle = Math.max(half, Math.min(width - half, leftOf(flag)));
     if (placed.every((other) => Math.abs(other.middle - middle) > other.half + half)) {
       placed.push({ ...flag, half, middle, x: start + (middle / width) * (end - start) });
     }

@@ -20,7 +20,7 @@ function valuesAt(curves, x) {
   const known = found.filter(({ point }) => point);
   const texts = toldApart(known.map(({ point }) => point.y));
   return known.map(({ curve, point }, at) => el("span.reading", null,
-    curve.name && [swatch(curve.colour), `${curve.name} `], el("b", null, numberSpan(point.y, texts[at]))));
+    curve.name && [swatch(curve.colour), curve.name, /\d$/.test(curve.name) ? ": " : " "], el("b", null, numberSpan(point.y, texts[at]))));
 }
 
 function smallestMark(curves, axis, nameOf) {

@@ -27,6 +27,11 @@ function fill(node, ...children) {
   for (const child of present(children)) node.append(child);
 }
 
+// A name that wraps before a dot, and not within a word.
+function dotted(name) {
+  return name.split(/(?=\.)/).map((part, at) => [at > 0 && el("wbr"), part]);
+}
+
 function remark(...children) {
   return el("p.muted", null, children);
 }

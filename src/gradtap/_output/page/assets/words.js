@@ -78,6 +78,10 @@ function count(howMany, noun) {
   return `${whole(howMany)} ${noun}${howMany === 1 ? "" : "s"}`;
 }
 
+function firstFew(texts, most) {
+  return (texts.length > most ? [...texts.slice(0, most), "…"] : texts).join(", ");
+}
+
 // "A: loss", or just "loss" where there is one side.
 function ofSide(side, text, separator = ": ") {
   return [SIDE_LETTERS[side], text].filter(Boolean).join(separator);

@@ -2,9 +2,9 @@
 // The chosen layer over time.
 
 const layerHeading = el("h2");
-const layerCurve = el("div", { id: "curve" });
+const layerCurve = el(HAS_TWO_SIDES ? "div.across" : "div", { id: "curve" });
 const layerHistograms = PAGE.sides.map(() => el("div.chart.histogram"));
-const layerSection = el("section", { id: "layer" }, layerHeading, el("div.pair", null, layerCurve, HAS_TWO_SIDES && el("div"), layerHistograms));
+const layerSection = el("section", { id: "layer" }, layerHeading, el("div.pair", null, layerCurve, layerHistograms));
 
 function drawLayerCurve() {
   const [layer, tracks] = [chosenLayer(), tracksOf()];

@@ -35,7 +35,7 @@ function isChosenStepSampled() {
 
 function layerNameCell(layer) {
   const isBlank = !layer.of.some(Boolean);
-  return [layer.label, isBlank && el("span.muted", null, " no gradient recorded")];
+  return [dotted(layer.label), isBlank && el("span.muted", null, " no gradient recorded")];
 }
 
 function drawLayerTable() {

@@ -49,8 +49,8 @@ function selectionOfFinding(finding) {
 }
 
 function openingSelection() {
-  const { first, step, optimizer } = PAGE.difference ?? {};
-  if (step != null) return { call: first || null, step, optimizer: optimizer ?? NO_OPTIMIZER };
+  const { first, firstKind, step, optimizer } = PAGE.difference ?? {};
+  if (step != null) return { call: first || null, kind: firstKind, step, optimizer: optimizer ?? NO_OPTIMIZER };
   const problems = PLACED_FINDINGS.filter((finding) => finding.severity !== "note");
   if (!problems.length) return {};
   const { quantity, rank } = problems.find((finding) => finding.kind === "rank")?.evidence ?? problems[0].evidence;

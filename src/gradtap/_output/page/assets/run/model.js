@@ -61,12 +61,13 @@ function tracksOf(optimizer = selection.optimizer) {
 // A module's output comes after those of the modules inside it.
 function inOrderOfEnding(layers) {
   const [done, open] = [[], []];
-  const holds = (outer, inner) => outer.name !== inner.name && (!outer.name || inner.name.startsWith(`${outer.name}.`));
-  for (const layer of layers) {
-    while (open.length && !holds(open.at(-1), layer)) done.push(open.pop());
-    open.push(layer);
+  const byName = d3.group(layers, (layer) => layer.name);
+  const holds = (outer, inner) => !outer || inner.startsWith(`${outer}.`);
+  for (const name of byName.keys()) {
+    while (open.length && !holds(open.at(-1), name)) done.push(open.pop());
+    open.push(name);
   }
-  return [...done, ...open.reverse()];
+  return [...done, ...open.reverse()].flatMap((name) => byName.get(name));
 }
 
 // A module that ran but got no gradient has a row among the gradients too, which is then blank.

@@ -5,10 +5,6 @@ const MOST_OPS = 14; // above this, each inner call is one step
 const FLOW_STEPS = 150; // that are drawn at a time
 const STEPS_BEFORE_CHOSEN = 40;
 
-function firstFew(texts, most) {
-  return (texts.length > most ? [...texts.slice(0, most), "…"] : texts).join(", ");
-}
-
 function openCall(side, call, op = null) {
   select({ view: "call", side, call: call.node.key, op });
   revealEvidence();
@@ -131,7 +127,7 @@ class Flow {
     const onward = move.sent.filter((flow) => !flow.parameter).map((flow) => flow.norm);
     const sizes = firstFew([...new Set(onward.map(number))], 3);
     const shares = move.sent.filter((flow) => flow.parameter).map((flow) => `${flow.parameter.split(".").pop()} gets ${number(flow.norm)}`);
-    let owner = this.ownerOf(move);
+    let owner = move.owner && dotted(this.ownerOf(move));
     if (owner && move.call !== this.extent.call) owner = link(owner, () => openCall(this.side, move.call, move.op), { title: "Open this call" });
     const received = move.received == null ? "none" : numberSpan(move.received);
     const findings = this.findingsAt(move);

@@ -32,6 +32,7 @@ function cellLabel(cell, width) {
   const [name, size] = [cellName(cell), bytes(cell.bytes)];
   const room = (width - 8) / LETTER_WIDTH;
   if (room < Math.min(3, name.length)) return null;
+  if (!cell.line && name.length > room + 1) return shortened(name, Math.floor(room) + 1);
   return [name, name.length + size.length <= room && el("span.muted", null, ` ${size}`)];
 }
 

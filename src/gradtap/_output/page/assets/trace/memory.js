@@ -56,6 +56,10 @@ function tensorsText({ kinds: [{ op, kind, storages }, ...others] }) {
   return `${op}: ${storages > 1 ? `${whole(storages)} × ` : ""}${kind}${more ? `, and ${whole(more)} more` : ""}`;
 }
 
+function lineCell(line) {
+  return [sourceLine(line.site) ?? "(no line)", el("div.muted", null, tensorsText(line))];
+}
+
 function pickModule(module) {
   hideTip();
   select({ view: "memory", module: module.key });
@@ -89,8 +93,7 @@ function drawMemoryOf(side, fullBytes) {
     columns: [
       { name: "saved", value: (line) => line.bytes, cell: (line) => bytes(line.bytes) },
       { name: "share", value: (line) => line.bytes, cell: (line) => percent(line.bytes / total) },
-      { name: "line", isText: true, value: (line) => line.site?.label, cell: (line) => sourceLine(line.site) ?? "(no line)" },
-      { name: "largest tensors", isText: true, value: tensorsText },
+      { name: "line, and its largest tensors", isText: true, value: (line) => line.site?.label, cell: lineCell },
     ],
   });
 }

@@ -34,7 +34,7 @@ function drawParameters() {
   parameterTable.show({
     rows,
     columns: [
-      { name: "parameter", isText: true, value: (row) => row.place, cell: (row) => row.name },
+      { name: "parameter", isText: true, value: (row) => row.place, cell: (row) => dotted(row.name) },
       ...sideColumns("from this pass", read((parameter) => parameter.share)),
       ...sideColumns("in .grad", read((parameter) => parameter.norm)),
       ...sideColumns("largest entry", read((parameter) => parameter.absmax)),

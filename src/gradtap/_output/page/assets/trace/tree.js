@@ -87,13 +87,13 @@ class Tree {
       this.fold(node, !isOpen);
     };
     const handle = canFold ? el("span.fold", { onclick: onFold }, isOpen ? "▾" : "▸") : !this.query && el("span.fold");
-    const indent = this.query ? 0 : Math.min(node.depth, 10) * 10;
+    const indent = this.query ? 0 : Math.min(node.depth, 10) * 8;
     const attributes = {
       tabindex: -1, "data-call": node.key, "aria-level": node.depth + 1, "aria-selected": node === this.chosen,
       "aria-expanded": canFold ? isOpen : null, onclick: () => this.choose(node),
     };
     const cells = this.columns.map((column) => el(`td.${column.style ?? "number"}`, null, column.cell(node)));
-    const label = el("td.text.name", { style: `padding-left:${indent + 4}px`, title: title(node.address) }, el("div.call", null, handle, el("span", null, name)));
+    const label = el("td.text.name", { style: `padding-left:${indent + 4}px`, title: title(node.address) }, el("div.call", null, handle, el("span", null, dotted(name))));
     return Object.assign(el("tr.choosable", attributes, label, cells), { item: node });
   }
 
