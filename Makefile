@@ -47,6 +47,7 @@ bench: $(VISION)/.ready $(VENV)/.test
 	$(VISION)/bin/python benchmarks/speed.py
 	$(BIN)/python tests/browser.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/split_speed.py
 	$(BIN)/python benchmarks/check_speed.py
 	$(BIN)/python benchmarks/device.py
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -58,10 +59,30 @@ def train(way, folder):
             optimizer.step()
 
 
+def train_split(way, folder):
+    """Each rank takes two micro-batches."""
+    by, wrapping = way.split("-")[1:]
+    torch.manual_seed(0)
+    model = Net() if wrapping == "alone" else wrapped(wrapping, Net())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with warnings.catch_warnings(), gradtap.watch(model, folder, every=1, split=by):
+        warnings.filterwarnings("ignore", ".*the parameters are sharded")
+        for step in range(3):
+            x, y = batch(step)
+            chunks = list(zip(x.chunk(4), y.chunk(4), strict=True))
+            chunks = [(x, y)] if wrapping == "alone" else chunks[dist.get_rank() :: 2]
+            optimizer.zero_grad()
+            for x, y in chunks:
+                out = model(x)
+                fit, size = nn.functional.mse_loss(out, y + 2), out.abs().mean()
+                ((fit + size) / len(chunks)).backward()
+            optimizer.step()
+
+
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo")
     for way in sys.argv[2:]:
-        train(way, Path(sys.argv[1], way))
+        (train_split if way.startswith("split") else train)(way, Path(sys.argv[1], way))
     dist.barrier()
     dist.destroy_process_group()

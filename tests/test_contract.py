@@ -345,3 +345,29 @@ def test_a_dtensor_has_a_local_part(process_group):
     whole = DTensor.from_local(part, init_device_mesh("cpu", (1,)), [Shard(0)])
     assert (_torch.is_dtensor(whole), _torch.is_dtensor(part)) == (True, False)
     assert _torch.memory(_torch.local(whole)) == _torch.memory(part)
+
+
+def test_a_node_can_be_run_by_hand_with_no_hook_and_freed_by_hand():
+    x, fired = leaf(2), []
+    y = x.sin()
+    y.grad_fn.register_prehook(fired.append)
+    (sent,) = _torch.call_node(y.grad_fn, [torch.ones_like(y)])
+    assert torch.equal(sent, x.cos())
+    assert (fired, x.grad) == ([], None)
+    assert (_torch.output_shape(y.grad_fn, 0), _torch.output_dtypes(y.grad_fn)) == (y.shape, [y.dtype])
+    _torch.release_saved(y.grad_fn)
+    with pytest.raises(RuntimeError, match="a second time"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("target", [torch.tensor([0, 1]), torch.eye(2, dtype=torch.float64)], ids=["classes", "soft"])
+def test_a_loss_keeps_its_target_where_it_can_be_read_with_no_hook(target):
+    def targets():
+        loss = torch.nn.functional.cross_entropy(leaf(2, 2).double(), target)
+        return [
+            found.tolist() for node in _torch.walk([loss.grad_fn]) if (found := _torch.saved_target(node)) is not None
+        ]
+
+    assert targets() == [target.tolist()] * _torch.READS_RAW
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, pytest.fail):
+        assert targets() == []

@@ -22,7 +22,7 @@ SIGNATURES = {
     "attribute": "(model, inputs, target, *, method, baseline=None, layer=None, rules=None, eps=None, gamma=None, "
     "steps=None, samples=None, noise=None)",
     "watch": "(model, path, where='**', *, every=50, on_nonfinite='continue', log=None"
-    ", step=None, spike=10, replay='safe')",
+    ", step=None, spike=10, replay='safe', split=None, batch_dim=0)",
     "load": "(path)",
     "rules.scale": "(k)",
     "rules.reverse": "(k=1)",
@@ -34,7 +34,7 @@ SIGNATURES = {
     "rules.ratio": "(eps=1e-09)",
     "extras.tensorboard": "(writer)",
     "extras.TrainerCallback": "(path, where='**', *, every=50, on_nonfinite='continue', log=None"
-    ", step=None, spike=10, replay='safe')",
+    ", step=None, spike=10, replay='safe', split=None, batch_dim=0)",
     "Attribution.save": "(self, path, *, tokens=None)",
     "Call.vjp": "(self, grad=None)",
     "Trace.explain": "(self, what=None)",

@@ -381,3 +381,19 @@ def test_a_saved_trace_keeps_its_split(by, tmp_path):
     (tmp_path / "t.json").write_text(json.dumps(document))
     with pytest.raises(gradtap.GradtapError, match="damaged"):
         gradtap.load(tmp_path / "t.json")
+
+
+def test_a_count_over_the_batch_gives_no_entry_to_a_sample():
+    """As in the loss that balances a mixture of experts, where only the last sample chooses the second."""
+
+    def each(model):
+        choices = (X[:, 0] * 0).long() + torch.tensor([0, 0, 0, 1])
+        counts = torch.zeros(2, dtype=X.dtype).scatter_add_(0, choices, X[:, 0].abs())
+        return counts, model(X).softmax(1)
+
+    def balance(model):
+        model(X)  # so that X has its labels
+        counts, gates = each(model)
+        return (counts * gates.sum(0)).sum()
+
+    check_split(network(), balance, lambda model: torch.mul(*each(model)).sum(1), "samples")

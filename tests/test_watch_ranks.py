@@ -8,6 +8,7 @@ from training import assert_same_rows, rows_of
 import gradtap
 
 WAYS = ["ddp", "fsdp", "tensor", "ddp-nan", "fsdp-nan", "ddp-talking-nan", "ddp-odd"]
+WAYS += ["split-terms-ddp", "split-samples-ddp", "split-terms-fsdp"]
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
@@ -67,3 +68,23 @@ def test_where_a_replay_could_hang_it_says_so(runs, way, why):
 def test_a_rank_that_stands_out_is_named(runs):
     found = [(finding.kind, finding.where) for finding in problems(runs["ddp-odd"])]
     assert found == [("diverging", ""), ("rank", "rank 1")]  # that rank's large targets throw the weights off
+
+
+@pytest.mark.parametrize(("by", "count"), [("terms", 9), ("samples", 3)])
+def test_a_split_is_that_of_one_process(runs, tmp_path, by, count):
+    spread.train_split(f"split-{by}-alone", tmp_path)
+    ours, theirs = (
+        {
+            (row["step"], row["name"], row["key"]): row["mean"] or row["norm"]
+            for kind in ("term", "conflict", "noise_scale")
+            for row in rows_of(run, kind)
+        }
+        for run in (runs[f"split-{by}-ddp"], gradtap.load(tmp_path))
+    )
+    assert len(ours) == count
+    assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_sharded_parameters_are_not_split(runs):
+    assert not rows_of(runs["split-terms-fsdp"], "term")
+    assert "the parameters are sharded" in flat(runs["split-terms-fsdp"])

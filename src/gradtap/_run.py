@@ -46,7 +46,8 @@ class Run(Displayed):
             name, key: The module and its tensor; for a parameter, its full name.
             kind: At every step, "loss" and each group's "lr" (both in `mean`), and the gradient's norm before and
                 after clipping, "total_grad" and "applied_grad". At sampled steps, "activation", "grad_output",
-                "grad_input", "tap", "param_grad" and "update". A large weight's update is an estimate.
+                "grad_input", "tap", "param_grad" and "update". A large weight's update is an estimate. With `split`,
+                "term" (its `norm`), "conflict" (two terms as name and key, their cosine in `mean`) and "noise_scale".
             numel, mean, var, norm, absmax, zeros, nonfinite: As in `Trace.rows`.
             histogram: Pairs [power, count]: about `count` entries are between 10^power and ten times that in size.
             weight_norm: For an update, the norm of the weight, by which the row's numbers are divided.

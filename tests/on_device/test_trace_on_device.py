@@ -48,3 +48,15 @@ def test_rows_equal_those_on_the_cpu(make_model, device):
     assert {"grad_output", "grad_input", "param_grad"} <= {row["kind"] for row in expected}
     for row, cpu_row in zip(traced_rows(model, x, device), expected, strict=True):
         assert row == {column: roughly(value) for column, value in cpu_row.items()}
+
+
+@pytest.mark.parametrize("by", ["samples", "terms"])
+@pytest.mark.parametrize("make_model", [residual, convolutional, checkpointed, checkpointed_reentrant])
+def test_a_split_equals_that_on_the_cpu(make_model, by):
+    model, x, found = make_model(), torch.randn(3, 5, 4), []
+    for device in ("cpu", "sim:0"):
+        with gradtap.trace(moved := copy.deepcopy(model).to(device), split=by) as t:
+            out = moved(x.to(device))
+            (out.square().sum() + out.sum()).backward()
+        found.append([t.split.norms(), t.split.shares()])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)

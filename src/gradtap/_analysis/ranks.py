@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from gradtap._analysis import run_split
 from gradtap._store import reader
 from gradtap._store.lines import DeadUnits, Header, Part, StepLine, restored
 from gradtap._store.reader import Floats, Indices, Key, Mask, RankLog, RowLayout, SampledRows, Store
@@ -88,6 +89,10 @@ class View:
             if all(key in written.log.samples for written in found):
                 self.sampled.append(key)
                 self._ranks[key] = [(written.header, written.log.samples[key]) for written in found]
+
+    @functools.cached_property
+    def splits(self) -> dict[Key, run_split.StepSplit]:
+        return run_split.over_time(self._ranks)
 
     def optimizers(self) -> list[int | None]:
         return sorted({optimizer for _, optimizer in self.steps}, key=_optimizer_order)
@@ -354,6 +359,15 @@ def rows(view: View) -> list[dict[str, Any]]:
                 found.append(place | _number_row("lr", str(group), rate))
         if key in sampled:
             found += _sampled_rows(place, view.complete(key, histograms=True))
+        if (split := view.splits.get(key)) is not None:
+            for kind, name, other, value in run_split.numbers(split):
+                nonfinite = int(not math.isfinite(value))
+                row = (
+                    _norm_row(kind, value, split.numel, nonfinite)
+                    if kind == "term"
+                    else _number_row(kind, other, value)
+                )
+                found.append(place | row | {"name": name})
     return found
 
 

@@ -17,6 +17,7 @@ SKETCH_SIZE = 4
 # A tensor is read as rows of this width. An entry's weight is its column's times its row's, so the tables stay small.
 _SKETCH_WIDTH = 256
 _PIECE = 1 << 22  # entries that are projected at once
+_FOLD_ROWS = 64
 _COLUMN_SALT, _ROW_SALT = 1, 1 << 20
 
 
@@ -89,3 +90,23 @@ def _project_piece(flat: Tensor, start: int) -> Tensor:
         table_size = 2 ** (len(rows) - 1).bit_length()  # the next power of two, so that few tables are cached
         table = _weight_table(table_size, _ROW_SALT, flat.device, flat.dtype)
     return (rows * table[: len(rows)]).sum(0)
+
+
+@functools.cache
+def _signs(size: int) -> Tensor:
+    with torch.inference_mode(False):
+        return (_weights(torch.arange(_FOLD_ROWS * size // SKETCH_SIZE, device="cpu"), 0) > 0).view(-1, size)
+
+
+def fold(tensor: Tensor, start: int, size: int) -> Tensor:
+    """A count sketch of a flat tensor that lies at `start` in a longer one: sums of its entries, with random signs.
+
+    The product of two is their tensors' product, give or take 1 / sqrt(size) of their norms'. Up to `size`, exactly.
+    """
+    total, signs = tensor.new_zeros(size), _signs(size)[: -(-len(tensor) // size)].to(tensor.device)
+    for piece in tensor.split(_FOLD_ROWS * size):
+        rows = torch.nn.functional.pad(piece, (0, -len(piece) % size)).view(-1, size)
+        # Pieces share the signs, so each is turned by an amount of its own.
+        total += torch.where(signs[: len(rows)], rows, -rows).sum(0).roll((start + (start // size) ** 3) % size)
+        start += len(piece)
+    return total

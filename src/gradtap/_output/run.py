@@ -12,6 +12,7 @@ import numpy
 from gradtap._analysis.layer_depth import layers
 from gradtap._analysis.ranks import Step, View, joined, joint
 from gradtap._errors import listed
+from gradtap._output import run_split
 from gradtap._output.terminal import Lines, Part, fit, number_cell, spread_evenly
 from gradtap._store.reader import Floats, Indices, Key, RowLayout, SampledRows
 from gradtap._words import count, number, title
@@ -121,10 +122,11 @@ def _write_team(lines: Lines, view: View, team: list[int | None]) -> bool:
     sampled = [keys for keys in samples.values() if len(keys) == len(team)] or list(samples.values())
     curves = _layer_curves([joined([view.norms(key) for key in keys]) for keys in sampled])
     sections = _sections(list(curves))
+    splits = [[view.splits[key] for key in keys] for keys in sampled if view.splits.keys() >= set(keys)]
     labels = [label for members in sections.values() for label in members]
-    width = min(max([16, *map(len, labels)]), lines.width - _WIDTH - _NUMBERS_WIDTH)
+    width = min(max([16, *map(len, [*labels, *run_split.curves(splits)])]), lines.width - _WIDTH - _NUMBERS_WIDTH)
     lines.add((f"{'':{width}} {'first':>8} {'over time':{_WIDTH}}{'last':>8}", "bold"))
-    for label, values in _step_curves(whole).items():
+    for label, values in (_step_curves(whole) | run_split.curves(splits)).items():
         _curve(lines, label, width, values)
     if not sampled:
         return False
@@ -140,6 +142,7 @@ def _write_team(lines: Lines, view: View, team: list[int | None]) -> bool:
     if len(labels) < len(curves):
         lines.wrap((f"{len(labels)} of {len(curves):,} layers; `gradtap report --html FILE` shows all.", "dim"))
     _write_extremes(lines, last, updates)
+    run_split.write_remarks(lines, splits)
     return bool(last.estimated)
 
 

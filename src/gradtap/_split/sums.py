@@ -39,6 +39,7 @@ class SplitSum:
         self.squares: dict[Tensor, float] = defaultdict(float)  # of the samples' parts, summed
 
     def add(self, split: SplitPass) -> None:
+        """It takes the gradients out of `split`."""
         record = split.record
         self.passes += 1
         self.refusal = self.refusal or record.refusal

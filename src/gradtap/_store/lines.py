@@ -11,6 +11,7 @@ FORMAT = "gradtap.run"
 VERSION = 1
 MARKER = "run.json"
 FLOATS = ("mean", "var", "norm", "absmax", "weight_norm")
+FOLDED = 8191  # entries of a folded gradient: a prime, so that a column of a weight is spread over all
 Number = float | None
 
 
@@ -75,6 +76,18 @@ class Input(Struct):
     rms: Number
 
 
+class SplitLine(Struct, omit_defaults=True):
+    """A step's gradient by term or by sample, over the optimizer's parameters and all micro-batches."""
+
+    pairs: list[list[Number]]  # each term's product with each; for samples, only the square of their sum
+    numel: int
+    terms: list[str] = []
+    plain_names: list[str] = []  # which quote no source
+    overlap: list[list[Number]] = []  # of each term's square, the fraction on parameters that each other one reaches
+    samples: int = 0
+    squares: Number = 0.0  # of the samples' parts, summed
+
+
 class SampleLine(Struct, tag="sample", omit_defaults=True):
     """One step's rows, as columns of equal length."""
 
@@ -97,6 +110,8 @@ class SampleLine(Struct, tag="sample", omit_defaults=True):
     relus: list[DeadUnits] = []
     inputs: list[Input] = []
     estimated: list[int] = []  # the rows that come from a subset of their tensor
+    split: SplitLine | None = None
+    folded: list[bytes] = []  # with other ranks: the gradient of each row of `split.pairs`, folded, in float32
     infinite: list[str] = []
 
 

@@ -3,6 +3,7 @@
 Of a sampled step only the norms stay in memory. Its other columns are read from the file when they are needed.
 """
 
+import contextlib
 import math
 import re
 from collections import defaultdict
@@ -18,7 +19,7 @@ from gradtap._errors import GradtapError
 from gradtap._records import FindingRecord
 from gradtap._store import lines
 from gradtap._store.files import check_version
-from gradtap._store.lines import DeadUnits, FindingLine, Header, Input, Number, SampleLine, StepLine
+from gradtap._store.lines import DeadUnits, FindingLine, Header, Input, Number, SampleLine, SplitLine, StepLine
 
 Key = tuple[int, int | None]  # a step, and its optimizer
 Series = tuple[str, str, str]  # name, kind and key
@@ -58,6 +59,7 @@ class Stored:
     path: Path
     offset: int
     length: int
+    split: SplitLine | None = None
 
 
 @dataclass
@@ -78,7 +80,12 @@ class _Brief(msgspec.Struct):
     shard: msgspec.Raw = _EMPTY
     relus: list[DeadUnits] = []
     inputs: list[Input] = []
+    split: SplitLine | None = None
     infinite: list[str] = []
+
+
+class _Folded(msgspec.Struct):
+    folded: list[bytes] = []
 
 
 class _Numbers(msgspec.Struct):
@@ -222,8 +229,10 @@ class Store:
             brief = _decode_brief(line)
             layout = self._layout(brief)
             norms = SampledRows(layout, _arrays(brief, ("norm",), layout), brief.relus, None, brief.inputs)
+            if brief.split is not None:
+                _check_split(brief.split)
             if brief.step < end:
-                log.samples[brief.step, brief.optimizer] = Stored(norms, path, offset, len(line))
+                log.samples[brief.step, brief.optimizer] = Stored(norms, path, offset, len(line), brief.split)
         elif isinstance(record := _decode_other(line), StepLine):
             if record.step < end:
                 log.steps[record.step, record.optimizer] = (header, record)
@@ -257,14 +266,28 @@ def _arrays(line: _Brief | _Numbers | SampleLine, names: tuple[str, ...], layout
     return columns
 
 
-def complete(stored: Stored, *, histograms: bool) -> SampledRows:
-    """Read all of a sampled step's columns."""
-    layout = stored.brief.layout
-    decode = _decode_whole if histograms else _decode_numbers
+def _check_split(split: SplitLine) -> None:
+    terms, parts = len(split.terms), len(split.terms) or 1
+    is_square = {len(split.pairs), *map(len, split.pairs), *map(len, split.overlap)} == {parts}
+    if not (is_square and len(split.overlap) == len(split.plain_names) == terms):
+        raise ValueError("its split does not have a number for each part")
+
+
+@contextlib.contextmanager
+def _line_of(stored: Stored) -> Iterator[bytes]:
     try:
         with open(stored.path, "rb", buffering=0) as file:
             file.seek(stored.offset)
-            line: SampleLine | _Numbers = decode(file.read(stored.length))
+            yield file.read(stored.length)
+    except (OSError, ValueError, IndexError, msgspec.DecodeError) as error:
+        raise GradtapError(f"{stored.path} is damaged, or has changed since the run was opened: {error}.") from None
+
+
+def complete(stored: Stored, *, histograms: bool) -> SampledRows:
+    """Read all of a sampled step's columns."""
+    layout = stored.brief.layout
+    with _line_of(stored) as content:
+        line: SampleLine | _Numbers = (_decode_whole if histograms else _decode_numbers)(content)
         rows = SampledRows(
             layout, _arrays(line, ("numel", "zeros", "nonfinite", *lines.FLOATS), layout), stored.brief.relus
         )
@@ -273,9 +296,15 @@ def complete(stored: Stored, *, histograms: bool) -> SampledRows:
             if len(line.histogram) != len(line.norm):
                 raise ValueError("its columns differ in length")
             rows.histograms = line.histogram
-    except (OSError, ValueError, IndexError, msgspec.DecodeError) as error:
-        raise GradtapError(f"{stored.path} is damaged, or has changed since the run was opened: {error}.") from None
     return rows
+
+
+def folded(stored: Stored) -> Floats:
+    """A row for each part of its split."""
+    assert stored.split is not None
+    with _line_of(stored) as content:
+        joined = b"".join(msgspec.json.decode(content, type=_Folded).folded)
+        return numpy.frombuffer(joined, "<f4").astype(numpy.float64).reshape(len(stored.split.pairs), lines.FOLDED)
 
 
 def decades(histogram: list[int]) -> Iterator[tuple[int, int]]:

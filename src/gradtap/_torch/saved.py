@@ -1,5 +1,7 @@
 """What the graph holds for the backward, read without unpacking any of it."""
 
+import contextlib
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -50,6 +52,23 @@ def held_by(node: GradFn, *, may_be_packed: bool) -> list[object] | None:
         return None
     held = [item for item in saved_items(node) if not (_is_python_number(item) or is_of_checkpointing(item))]
     return [*held, *kept_on_context(node)]
+
+
+def saved_target(node: Any) -> Tensor | None:
+    """What the node of a loss function compares with. None if a hook has packed it, which PyTorch 2.9 does not tell."""
+    name = _target_name(node.__class__) if READS_RAW else None
+    if type(node).__name__ == "MulBackward0" and READS_RAW:  # how `cross_entropy` takes probabilities
+        (first, _), (second, _) = node.next_functions
+        name = "_raw_saved_other" if type(first).__name__ == "LogSoftmaxBackward0" and second is None else None
+    with contextlib.suppress(RuntimeError):  # it is freed
+        if name is not None and (saved := getattr(node, name)).unpack_hook is None:
+            return saved.data
+    return None
+
+
+@functools.cache
+def _target_name(kind: type) -> str | None:
+    return next((name for name in saved_names(kind) if name.startswith("_raw_saved_target")), None)
 
 
 def kept_on_context(node: GradFn) -> list[Tensor]:

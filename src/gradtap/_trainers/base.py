@@ -29,10 +29,12 @@ class Watching:
         step: int | None = None,
         spike: float = SPIKE,
         replay: Literal["safe", "always", "never"] = "safe",
+        split: Literal["samples", "terms"] | None = None,
+        batch_dim: int = 0,
     ) -> None:
         self._path, self._where = path, where
         self._options: dict[str, Any] = {"every": every, "on_nonfinite": on_nonfinite, "log": log}
-        self._options |= {"step": step, "spike": spike, "replay": replay}
+        self._options |= {"step": step, "spike": spike, "replay": replay, "split": split, "batch_dim": batch_dim}
         self._watch: Watch | None = None
 
     def _start(self, model: nn.Module, global_step: Callable[[], int]) -> None:

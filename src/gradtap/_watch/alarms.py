@@ -1,5 +1,6 @@
 """Decides after each step's backward whether something happened, and records what."""
 
+import copy
 import json
 import math
 import statistics
@@ -15,10 +16,10 @@ from gradtap._store import lines
 from gradtap._store.files import write_whole
 from gradtap._store.traces import save_trace
 from gradtap._store.writer import Writer
-from gradtap._watch import blame, news, spikes
+from gradtap._watch import blame, news, origin, spikes, targets
 from gradtap._watch.guard import KeptForward, is_plain
 from gradtap._watch.pending import Pending, WatchedPass
-from gradtap._watch.replay import Replayer, ReplayMode
+from gradtap._watch.replay import Replayer
 from gradtap._watch.tracks import Track
 
 _MOST_REPLAYS = 3  # of each kind
@@ -46,20 +47,20 @@ class Outcome:
 
 class Alarms:
     def __init__(
-        self, writer: Writer, *, raises: bool, spike: float, replay: ReplayMode, failed: Callable[[Exception], None]
+        self, writer: Writer, replayer: Replayer, *, raises: bool, spike: float, failed: Callable[[Exception], None]
     ) -> None:
         self._writer, self._raises, self._factor, self._failed = writer, raises, spike, failed
-        self._replayer = Replayer(replay)
+        self._replayer = replayer
         self._replays = {"nonfinite": 0, "spike": 0}
         self._largest_spike = 0.0
         self._was_lost = False
-        self._prepared: tuple[WatchedPass, list[KeptForward], blame.Blame | None] | None = None
+        self._prepared: tuple[WatchedPass, WatchedPass, blame.Blame | None] | None = None
 
     def prepare(self, backward: WatchedPass, spoiled: list[str]) -> None:
         """Replay a spoiled pass now, while the weights are its own, for a step whose number is not known yet."""
         if self._prepared is None:
             found = blame.nonfinite(backward, spoiled, 1.0, self._replayer, lost=self._raises)
-            self._prepared = (backward, backward.forwards, found)
+            self._prepared = (backward, copy.copy(backward), found)  # it may soon forget its batch
 
     def check(self, track: Track, outcome: Outcome) -> None:
         if outcome.spoiled:
@@ -94,8 +95,10 @@ class Alarms:
         known = (outcome.activations(), outcome.weight_norms())
         spike = spikes.Spike(backward, norm, typical, scale, jumps, track.usual, *known)
         found = spikes.blame(spike, self._replayer if replays else None)
+        told = [origin.micro_batch(outcome.pending, backward), origin.of_spike(backward.split or found.split)]
+        found.finding.cause, found.clue = _joined(found.finding.cause, *told), _joined(found.clue, *told)
         part = lines.PartOfSpike(self._factor, found.clue, jumps) if outcome.is_part else None
-        self._record(found, backward.forwards, outcome.line, part, is_announced=replays)
+        self._record(found, backward, outcome.line, part, is_announced=replays)
 
     def _not_finite(self, track: Track, outcome: Outcome) -> None:
         step = outcome.line
@@ -112,9 +115,9 @@ class Alarms:
             return  # each step's row still shows it
         self._was_lost = self._was_lost or lost
         backward = outcome.pending.suspect()
-        forwards, found = backward.forwards, None
+        kept, found = backward, None
         if self._prepared is not None and self._prepared[0] is backward:
-            (_, forwards, found), self._prepared = self._prepared, None
+            (_, kept, found), self._prepared = self._prepared, None
         if found is None or (found.trace is None and lost and step.optimizer is not None):
             found = blame.nonfinite(backward, outcome.spoiled, step.loss_scale, self._replayer, lost=lost)
         if found is None:
@@ -123,10 +126,12 @@ class Alarms:
         track.reported = "for good" if lost or found.trace is not None else "so far"
         if not is_news:
             return
+        sample = origin.of_nonfinite(kept.forwards, [backward.split, found.split], self._replayer.split.batch_dim)
+        found.finding.cause = _joined(found.finding.cause, origin.micro_batch(outcome.pending, backward), sample)
         if step.skipped:
             found.finding.cause += f" GradScaler has skipped {track.spoiled} steps in a row, but no scale mends this."
         self._replays["nonfinite"] += 1
-        self._record(found, forwards, step, None, is_announced=True)
+        self._record(found, kept, step, None, is_announced=True)
         if self._raises:
             raise NonFiniteStep(
                 f"The step was not applied, since its gradient is not finite.\n{Finding(found.finding)}"
@@ -135,7 +140,7 @@ class Alarms:
     def _record(
         self,
         found: blame.Blame,
-        forwards: list[KeptForward],
+        backward: WatchedPass,
         step: lines.StepLine,
         part: lines.PartOfSpike | None,
         *,
@@ -145,8 +150,8 @@ class Alarms:
         finding = found.finding
         finding.step = step.step
         try:
-            for forward in (forward for forward in forwards if forward.number == found.forward):
-                finding.saved = self._save(found, forward, f"step{step.step}-{finding.kind}")
+            for forward in (forward for forward in backward.forwards if forward.number == found.forward):
+                finding.saved = self._save(found, backward, forward, f"step{step.step}-{finding.kind}")
         except Exception as error:
             self._failed(error)
         if is_announced:
@@ -157,11 +162,11 @@ class Alarms:
         except Exception as error:
             self._failed(error)
 
-    def _save(self, found: blame.Blame, forward: KeptForward, name: str) -> list[str]:
+    def _save(self, found: blame.Blame, backward: WatchedPass, forward: KeptForward, name: str) -> list[str]:
         from safetensors.torch import save
 
         stem, inputs = self._writer.free_stem(name), forward.inputs()
-        tensors = entries.tensors({**inputs, "grad_outputs": forward.grad_outputs})
+        tensors = entries.tensors({**inputs, "grad_outputs": forward.grad_outputs}) | targets.by_name(backward.targets)
         if forward.conditions is not None:
             tensors["random_state"] = forward.conditions.random.cpu
         others = {key: value for key, value in inputs.items() if isinstance(value, bool | int | float | str | None)}
@@ -176,6 +181,10 @@ class Alarms:
             paths.append(stem.with_suffix(".trace.json"))
             save_trace(found.trace, paths[1])
         return [path.relative_to(self._writer.folder).as_posix() for path in paths]
+
+
+def _joined(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
 
 
 def _is_power_of_two(ratio: float) -> bool:

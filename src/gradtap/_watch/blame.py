@@ -10,7 +10,7 @@ from gradtap import _torch
 from gradtap._calls import entries
 from gradtap._errors import listed
 from gradtap._measure import stats
-from gradtap._records import FindingRecord, TraceRecord
+from gradtap._records import FindingRecord, SplitRecord, TraceRecord
 from gradtap._watch.guard import KeptForward
 from gradtap._watch.pending import WatchedPass
 from gradtap._watch.replay import CannotReplay, Replay, Replayer, is_finite
@@ -35,10 +35,11 @@ class Blame:
     trace: TraceRecord | None = None
     evidence: float = 0.0
     clue: str = ""  # of a spike: what this rank's own batch shows
+    split: SplitRecord | None = None  # of the replay, by sample
 
     @staticmethod
     def replayed(finding: FindingRecord, result: Replay, evidence: float = _REPLAYED) -> "Blame":
-        return Blame(finding, result.forward.number, result.trace._complete_record(), evidence)
+        return Blame(finding, result.forward.number, result.trace._complete_record(), evidence, split=result.split)
 
 
 def _born(result: Replay, affects: str) -> FindingRecord | None:

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,10 +20,14 @@ from gradtap._calls.stack import CallStack, ThreadCallStack
 from gradtap._errors import GradtapError, warn
 from gradtap._measure.meter import Meter, on_host
 from gradtap._ops.signature import Signature
+from gradtap._split.splitter import SplitOptions
+from gradtap._split.sums import SplitPass
+from gradtap._watch import targets
 from gradtap._watch.alarms import NonFiniteStep
 from gradtap._watch.attachments import Attachments
 from gradtap._watch.guard import KeptForward, hand_over, on_gradient
 from gradtap._watch.module_watch import WatchedCall
+from gradtap._watch.parts import StepParts
 from gradtap._watch.pending import Pending, Rows, WatchedPass
 from gradtap._watch.sampler import Sampler
 from gradtap._watch.sampling import Sampling
@@ -37,7 +42,7 @@ _CAPTURED = "A CUDA graph is being captured. The steps that it replays run no Py
 class Follower(loop.LoopListener, abc.ABC):
     """A subclass says which steps are sampled, and where each ends."""
 
-    def __init__(self, model: Model, where: Where, *, keeps: bool) -> None:
+    def __init__(self, model: Model, where: Where, *, keeps: bool, split: SplitOptions | None) -> None:
         """It `keeps` what a replay needs."""
         self.names = Names(model)
         self.selector = Selector(where, self.names)
@@ -46,7 +51,7 @@ class Follower(loop.LoopListener, abc.ABC):
         self.pending = Pending(sampled=False)
         self.rounds = 0  # how many have begun
         self.attachments = Attachments(self)
-        self.sampling = Sampling(lambda: Sampler(self.names, self.selector, self.meter, self.fail))
+        self.sampling = Sampling(lambda: Sampler(self.names, self.selector, self.meter, self.fail, split))
         self.order: dict[str, int] = {}  # of the modules, as they first ran
         self.paused = False
         self.gating = False  # whether the eager parts of a compiled model must pass gates in this step
@@ -54,10 +59,12 @@ class Follower(loop.LoopListener, abc.ABC):
         self.restless = False  # whether a backward came with no forward, as from an inner module whose hooks rested
         self.failed = False
         self.notices_clears = True  # not under DeepSpeed, which moves gradients away between micro-batches
-        self._keeps = keeps
+        self.model_ended = 0  # the number of the first node after the last forward
+        self._keeps, self._split = keeps, split
+        self._targets: list[targets.Target] = []  # of the running pass
         self._cleared: set[int] = set()  # ids of parameters whose `zero_grad` has run since the last pass
         self._micro_batches = 1  # the fewest that a step has had
-        self._has_stepped = False
+        self._has_stepped = self._has_refused_split = False
         self._left_out: dict[str, bool] = {}  # by sentence: whether it is on record
         self._numbers = itertools.count(1)
         self._passes: dict[_torch.RunningPass, WatchedPass | None] = {}  # None until one reaches the model
@@ -102,6 +109,12 @@ class Follower(loop.LoopListener, abc.ABC):
             self._left_out[why] = False
             if warns:
                 warn(f"gradtap.watch: {why}")
+
+    def refuse_split(self, why: str) -> None:
+        """Only the first reason is given."""
+        if self._split is not None and not self._has_refused_split:
+            self._has_refused_split = True
+            self.leave_out(f"A step could not be split by {self._split.by}: {why}.", warns=True)
 
     def take_left_out(self) -> list[str]:
         new = [why for why, is_on_record in self._left_out.items() if not is_on_record]
@@ -162,6 +175,8 @@ class Follower(loop.LoopListener, abc.ABC):
             self.attachments.look_for_compiled()
         compiled = self.attachments.compiled
         self.gating = sampled and compiled
+        if self.gating and self._split is not None:
+            self.refuse_split("its forward is compiled, which hides its ops. Split a step under gradtap.trace")
         self.attachments.rest(self.rounds > 1 and not (sampled or compiled or self.restless))
         if not sampled or compiled:
             self.sampling.stop()
@@ -223,12 +238,16 @@ class Follower(loop.LoopListener, abc.ABC):
 
     def before_clear(self, owner: Optimizer | nn.Module) -> None:
         if self.pending.passes and not (self.pending.stepped or self.paused):
-            cleared = owner.parameters() if isinstance(owner, nn.Module) else _torch.parameters_of(owner)
+            cleared = list(owner.parameters() if isinstance(owner, nn.Module) else _torch.parameters_of(owner))
             self._cleared.update(map(id, cleared))
+            self.pending.parts.sums.forget(cleared)
 
     def before_pass(self, backward: _torch.RunningPass) -> None:
         if not self.is_paused():
             self._passes[backward] = None
+            if self._keeps:
+                with _torch.unseen():
+                    self._targets = self.safely(targets.of_loss, backward.roots, self.model_ended, default=[])
 
     def in_backward(self) -> WatchedPass | None:
         """The running pass, which has now reached the model."""
@@ -262,7 +281,7 @@ class Follower(loop.LoopListener, abc.ABC):
     def _start_pass(self, running: _torch.RunningPass) -> WatchedPass:
         self.begin()
         self._make_room()
-        backward = WatchedPass(source.locate(start=running.frame), running.accumulates)
+        backward = WatchedPass(source.locate(start=running.frame), running.accumulates, targets=self._targets)
         cleared, self._cleared = self._cleared, set()
         earlier = self.pending.gradients() if self.notices_clears else None
         if earlier is not None and (doubtful := earlier.written_since(cleared)) is not None:
@@ -282,12 +301,14 @@ class Follower(loop.LoopListener, abc.ABC):
         return backward
 
     def after_pass(self, backward: _torch.RunningPass, error: BaseException | None) -> None:
-        watched = self._passes.pop(backward, None)
+        watched, self._targets = self._passes.pop(backward, None), []
         self.safely(self._end_pass, watched if error is None and not self.paused else None)
 
     def _end_pass(self, backward: WatchedPass | None) -> None:
+        split = None
         if self.sampling.sampler is not None:
             self.sampling.sampler.hand_rows_to(backward)
+            split = self.sampling.sampler.take_split()
         if backward is None:
             return
         if backward.accumulates:  # now, since the loop may clip before it steps
@@ -297,7 +318,20 @@ class Follower(loop.LoopListener, abc.ABC):
         for forward in backward.forwards:
             self.compiled_forwards.pop(forward.number, None)
         self.pending.add(backward)
+        if split is not None and self.pending.sampled:
+            self._add_split(split, backward)
         self.pass_recorded(backward)
+
+    def _add_split(self, split: SplitPass, backward: WatchedPass) -> None:
+        self.collect()  # which shows whether the loop had cleared the earlier passes' gradients by hand
+        if split.record.by == "samples" and not split.record.refusal:
+            backward.split = split.record
+        with _torch.unseen():
+            if self.may_be_a_step():
+                alone = StepParts()
+                alone.add(replace(split, gradients=dict(split.gradients)), backward)
+                backward.alone = alone.summary(None)
+            self.pending.parts.add(split, backward)
 
     def measure_gradients(self, *, in_full: bool) -> Gradients:
         with _torch.unseen():

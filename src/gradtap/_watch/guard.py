@@ -44,9 +44,9 @@ class KeptForward:
     outlines: dict[str, Outline] = dataclasses.field(default_factory=dict)
     compiled: bool = False
     rows: Rows = dataclasses.field(default_factory=Rows)  # they count once a backward comes
-    # Where it returns a loss beside other outputs: by key, the numbers of their nodes and edges; and when it ended.
+    # Where it returns a loss beside other outputs: by key, the numbers of their nodes and edges.
     edges: dict[str, set[tuple[int, int]]] = dataclasses.field(default_factory=dict)
-    ended: int = 0
+    ended: int = 0  # the next node's number then
 
     def keep(self, args: Args, kwargs: Kwargs) -> None:
         copies = Copies()  # the model, or a loader that reuses its buffers, may overwrite the arguments
@@ -62,8 +62,8 @@ class KeptForward:
         return Signature.of(self.module.forward).bind(*self.call)
 
     def note_outputs(self, outputs: dict[str, Tensor]) -> None:
+        self.ended = _torch.next_sequence_number()
         if len(outputs) > 1 and any(output.dim() == 0 and output.requires_grad for output in outputs.values()):
-            self.ended = _torch.next_sequence_number()
             for key, output in outputs.items():
                 tensors = [tensor for tensor in (output, _torch.base(output)) if tensor is not None]
                 self.edges[key] = {(_torch.sequence_number(t.grad_fn), t.output_nr) for t in tensors if t.grad_fn}

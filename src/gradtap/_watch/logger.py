@@ -2,10 +2,11 @@
 
 import re
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+from gradtap._analysis import run_split
 from gradtap._errors import warn
 from gradtap._store.lines import SampleLine, StepLine
 from gradtap._words import count
@@ -21,11 +22,15 @@ class Logger:
         self._log = _Wandb(log) if _is_wandbs(log) else log
         self._last_step = 0
         self._has_failed = False
+        self._noise: dict[int | None, run_split.SmoothedNoise] = defaultdict(run_split.SmoothedNoise)
 
     def send(self, step: StepLine, sample: SampleLine) -> None:
         # Loggers drop a step that goes back, as a slower optimizer's would.
         self._last_step = max(self._last_step, step.step)
-        self._safely(self._log, _metrics(step, sample), step=self._last_step)
+        split = None if sample.split is None else run_split.StepSplit.of(sample.split)
+        if split is not None:
+            split.noise_scale = self._noise[step.optimizer].add(split)
+        self._safely(self._log, _metrics(step, sample, split), step=self._last_step)
 
     def close(self) -> None:
         if isinstance(self._log, _Wandb):
@@ -84,7 +89,7 @@ class _Wandb:
             run.log({**metrics, _STEP: step}, step=row)
 
 
-def _metrics(step: StepLine, sample: SampleLine) -> dict[str, float]:
+def _metrics(step: StepLine, sample: SampleLine, split: run_split.StepSplit | None) -> dict[str, float]:
     """Flat names and plain floats, as `wandb.log` and `mlflow.log_metrics` take them."""
     prefix = f"gradtap/optimizer{step.optimizer}" if step.optimizer else "gradtap"
     found = {f"{prefix}/total_grad": step.grad_norm, f"{prefix}/loss": step.loss}
@@ -96,4 +101,6 @@ def _metrics(step: StepLine, sample: SampleLine) -> dict[str, float]:
         while metric in found:
             metric += "_"
         found[metric] = norm
+    for kind, name, other, value in run_split.numbers(split) if split else ():
+        found[_UNSAFE.sub("_", "/".join(filter(None, [prefix, kind, name[-100:], other[-100:]])))] = value
     return {metric: float(value) for metric, value in found.items() if value is not None}

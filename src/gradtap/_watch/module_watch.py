@@ -127,6 +127,7 @@ class ModuleWatch(Attachment):
             with _torch.unseen(grad=True):
                 outputs = entries.entries({"output": result})
                 call.forward.note_outputs(outputs)
+                self._follower.model_ended = call.forward.ended
                 for key, tensor in outputs.items():
                     on_gradient(tensor, functools.partial(self._follower.receive, call.forward, key))
         return result

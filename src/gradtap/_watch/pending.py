@@ -14,7 +14,9 @@ from gradtap import _torch
 from gradtap._calls import source
 from gradtap._measure import device, stats
 from gradtap._measure.meter import Fetched, Meter, Reading, on_host
-from gradtap._records import Site
+from gradtap._records import Site, SplitRecord
+from gradtap._watch.parts import StepParts, Summary
+from gradtap._watch.targets import Target
 from gradtap._watch.weights import Gradients
 
 if TYPE_CHECKING:
@@ -101,10 +103,17 @@ class WatchedPass:
     earlier: Gradients | None = None  # as it found them
     gradients: Gradients | None = None  # as it left them
     start_norms: Fetched | None = None  # if the loop wrote to the gradients before it, perhaps zeros
+    number: int = 0  # among the step's micro-batches
     forwards: list["KeptForward"] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+    split: SplitRecord | None = None  # by samples
+    alone: Summary | None = None  # its parts, while it may turn out to be a step of its own
     touched: set[int] = field(default_factory=set)  # ids of parameters
     rows: Rows = field(default_factory=Rows)  # of its gradients
     forward_rows: list[Rows] = field(default_factory=list)  # of each forward that it reached
+
+    def forget_batch(self) -> None:
+        self.forwards, self.targets = [], []
 
     def rise(self) -> float:
         """How much it added to the gradient's norm: inf if it spoiled it, and nothing if it came after that."""
@@ -124,10 +133,12 @@ class Pending:
     passes: list[WatchedPass] = field(default_factory=list)
     stepped: list[object] = field(default_factory=list)  # the tracks that have taken a step from it
     accumulated: int = 0  # passes, also those that were summed up or discarded
+    micro_batches: int = 0  # those of them that still count
     has_discarded: bool = False
     divisor: float = 1.0  # by which a pipeline's schedule has divided the gradients, for a mean of the losses
     final: Gradients | None = None  # after that
     is_summed_up: bool = False
+    parts: StepParts = field(default_factory=StepParts)
     _whole: list[WatchedPass] = field(default_factory=list)  # those that may still have their grad_outputs
     _earlier: list[WatchedPass] = field(default_factory=list)  # the others that have their forwards
 
@@ -158,6 +169,8 @@ class Pending:
         return _take_rows(self.counted())
 
     def add(self, backward: WatchedPass) -> None:
+        backward.number = self.micro_batches
+        self.micro_batches += backward.accumulates
         self.passes.append(backward)
         self._whole.append(backward)
         self.accumulated += backward.accumulates
@@ -168,6 +181,11 @@ class Pending:
         gone = Pending(sampled=False, passes=self.passes[:count])
         self.passes, self.has_discarded = self.passes[len(gone.passes) :], True
         self.final = self.final if self.passes else None
+        self.parts = StepParts()  # a split pass is added only once the discards before it are known
+        cleared = next((backward.number for backward in self.passes), self.micro_batches)
+        gone.micro_batches, self.micro_batches = cleared, self.micro_batches - cleared
+        for backward in self.passes:
+            backward.number -= cleared
         return gone
 
     def discard_zeroed(self) -> "Pending | None":
@@ -185,15 +203,16 @@ class Pending:
             if not (is_known and backward.rise() >= _UNUSUAL * usual_norm * factor):
                 for forward in backward.forwards:
                     forward.release_grad_outputs()
+                backward.targets = [target for target in backward.targets if target.is_small]
         self._earlier += [backward for backward in self._whole if backward.forwards]
         self._whole = []
         if is_known:
             self._earlier.sort(key=lambda backward: (backward in self.passes, backward.rise()))
         while len(self._earlier) > (_MOST_SUSPECTS if is_known else _MOST_UNKNOWN):
-            self._earlier.pop(0).forwards = []
+            self._earlier.pop(0).forget_batch()
         sizes = [sum(forward.size for forward in backward.forwards) for backward in self._earlier]
         while not is_known and sum(sizes) > _MOST_BYTES:
-            self._earlier.pop(0).forwards = []
+            self._earlier.pop(0).forget_batch()
             sizes.pop(0)
 
     def end(self) -> None:

@@ -14,6 +14,8 @@ from gradtap import _torch
 from gradtap._calls import entries, loop, names, state
 from gradtap._capture import recorder
 from gradtap._measure import stats
+from gradtap._records import SplitRecord
+from gradtap._split.splitter import SplitOptions, Splitter
 from gradtap._trace import Trace, trace
 from gradtap._watch import child
 from gradtap._watch.guard import KeptForward, Outline, row_norms
@@ -21,6 +23,7 @@ from gradtap._watch.guard import KeptForward, Outline, row_norms
 T = TypeVar("T")
 ReplayMode = Literal["safe", "always", "never"]
 _LONGEST_MESSAGE = 200  # characters of an error that a finding quotes
+_MOST_SAMPLES = 64  # where each needs a backward of its own
 _NO_FORWARD = (
     "none of its forward was kept: it went through no call of the model, as for a regulariser or a compiled function, "
     "or was one of very many micro-batches"
@@ -44,6 +47,10 @@ class Replay:
     finite_seeds: bool = True
     activations: dict[str, float] = field(default_factory=dict)  # by module, in order of exit: the typical entry
 
+    @property
+    def split(self) -> SplitRecord | None:
+        return self.trace._record.passes[0].split
+
 
 def is_finite(tensor: Tensor) -> bool:
     with _torch.unseen():
@@ -51,8 +58,9 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 class Replayer:
-    def __init__(self, mode: ReplayMode) -> None:
+    def __init__(self, mode: ReplayMode, batch_dim: int) -> None:
         self.mode = mode
+        self.split = SplitOptions("samples", batch_dim, takes_seeds=True, most_passes=_MOST_SAMPLES)
         self._forks = child.can_fork()
 
     def study(self, forwards: list[KeptForward], scale: float, read: Callable[[list[Replay]], T], *, lost: bool) -> T:
@@ -68,7 +76,7 @@ class Replayer:
         @_torch.uncompiled
         def job(*, copies: bool) -> T:
             with _alone():
-                return read([_replay(forward, scale, copies=copies) for forward in forwards])
+                return read([_replay(forward, scale, self.split, copies=copies) for forward in forwards])
 
         if self._forks and all(map(_is_on_host, forwards)):
             try:
@@ -111,11 +119,11 @@ def _alone() -> Iterator[None]:
         yield
 
 
-def _replay(forward: KeptForward, scale: float, *, copies: bool) -> Replay:
+def _replay(forward: KeptForward, scale: float, split: SplitOptions, *, copies: bool) -> Replay:
     guard = _torch.NoCollectives() if _torch.is_distributed() else contextlib.nullcontext()
     try:
         with _as_before(forward, copies=copies), guard:
-            return _execute_replay(forward, scale)
+            return _execute_replay(forward, scale, split)
     except _torch.Collective as error:
         raise CannotReplay(str(error)) from None
     except Exception as error:
@@ -147,12 +155,15 @@ def _as_before(forward: KeptForward, *, copies: bool) -> Iterator[None]:
         yield
 
 
-def _execute_replay(forward: KeptForward, scale: float) -> Replay:
+def _execute_replay(forward: KeptForward, scale: float, split: SplitOptions) -> Replay:
     assert forward.conditions is not None
     copies = {id(tensor): tensor.clone() for tensor in entries.tensors({"": forward.call}).values()}
     args, kwargs = entries.replace(forward.call, lambda tensor: copies[id(tensor)])
     called = {id(module): name for name, module in reversed(list(names.walk(forward.module, forward.name)))}
     result = Replay(forward, trace({forward.name: forward.module}, keep="stats"))
+    assert result.trace._open is not None
+    if not forward.outlines:  # stand-ins would give shares of their own
+        Splitter(result.trace._open.recorder.context, split)
 
     def measure(module: nn.Module, _: object, output: object) -> None:
         with _torch.unseen():

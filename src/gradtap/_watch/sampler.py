@@ -14,6 +14,8 @@ from gradtap._capture.observer import Observer
 from gradtap._capture.results import Results, Share
 from gradtap._measure.meter import Meter, Reading
 from gradtap._ops.event import OpEvent
+from gradtap._split.splitter import SplitOptions, Splitter
+from gradtap._split.sums import SplitPass
 from gradtap._torch.tensor_table import TensorTable
 from gradtap._watch.pending import Relu, Rows, WatchedPass
 
@@ -23,7 +25,9 @@ class Sampler(Observer):
 
     op_kinds = frozenset({"relu"})
 
-    def __init__(self, names: Names, selector: Selector, meter: Meter, on_failure: OnFailure) -> None:
+    def __init__(
+        self, names: Names, selector: Selector, meter: Meter, on_failure: OnFailure, split: SplitOptions | None
+    ) -> None:
         self.capture = Capture(names, selector, meter, on_failure=on_failure)
         self._calls = self.capture.context.record.calls
         self._meter = meter
@@ -37,7 +41,14 @@ class Sampler(Observer):
         self._ended: list[dict[Port, Reading | None]] = []
         self.steps = self.passes = 0  # that have ended since it was made
         self.capture.context.observe(self)
+        self._splits: list[SplitPass] = []
+        if split is not None:
+            Splitter(self.capture.context, split, self._splits.append)
         self.capture.resume()
+
+    def take_split(self) -> SplitPass | None:
+        """Of the pass that has just ended."""
+        return self._splits.pop() if self._splits else None
 
     def close(self) -> None:
         self.capture.stop()

@@ -12,6 +12,7 @@ from gradtap._records import Site, Stats, concatenate
 from gradtap._store import lines
 from gradtap._store.lines import DeadUnits, Number, SampleLine, StepLine
 from gradtap._store.reader import Mask
+from gradtap._watch.parts import Summary
 from gradtap._watch.pending import Relu, Rows
 from gradtap._watch.tracks import Track
 
@@ -46,6 +47,7 @@ class SampledStep:
     rows: list[Row] = field(default_factory=list)
     relus: list[Relu] = field(default_factory=list)
     inputs: list[Row] = field(default_factory=list)
+    split: Summary | None = None
     track: Track | None = None  # if it is an ordinary step of one
 
     @staticmethod
@@ -98,6 +100,8 @@ class SampledStep:
             relus=_dead_units(self.relus),
             inputs=[lines.Input(row.name, row.key, row.stats().rms) for row in self.inputs],
             estimated=[place for place, row in enumerate(rows) if row.change and row.change.is_estimate],
+            split=self.split.line if self.split else None,
+            folded=self.split.folded if self.split else [],
             infinite=_infinities(stats, numbers),
             **floats,
         )

@@ -69,7 +69,9 @@ def blame(spike: Spike, replayer: Replayer | None) -> Blame:
         clue = f"{odd_input.why} {culprit.why}" if odd_input else f"{culprit.why} {odd_rows.why if odd_rows else ''}"
         finding.cause += f" {clue.strip()}"
         found = Blame.replayed(finding, result, max(map(_gradient_norm, results)))
-        found.clue = clue.strip()
+        found.clue, largest = clue.strip(), max(results, key=_gradient_norm)
+        # Else the spike is from elsewhere: another rank, or a penalty on the weights.
+        found.split = largest.split if _gradient_norm(largest) > spike.limit * spike.typical else None
         return found
 
     why_not, forward = "Only the first spikes are replayed and saved.", None

@@ -34,7 +34,7 @@ from gradtap._watch.libraries import Libraries
 from gradtap._watch.logger import Log, Logger
 from gradtap._watch.pending import Pending, WatchedPass
 from gradtap._watch.readout import Readout, Update, factor
-from gradtap._watch.replay import ReplayMode
+from gradtap._watch.replay import Replayer, ReplayMode
 from gradtap._watch.samples import Row, SampledStep
 from gradtap._watch.tracks import Track, Tracks
 from gradtap._watch.weights import Held
@@ -71,7 +71,7 @@ class _Updating(NamedTuple):
 
 class Steps(Follower):
     def __init__(self, model: Model, where: Where, path: str | os.PathLike[str], options: WatchOptions) -> None:
-        super().__init__(model, where, keeps=options.replay != "never")
+        super().__init__(model, where, keeps=options.replay != "never", split=options.split)
         self.writer = Writer(path, self._header)
         self.count = 0
         self.stage = (0, 1)  # this rank's place in a pipeline, and their number
@@ -81,9 +81,8 @@ class Steps(Follower):
         self._clock: Callable[[], int] | None = None
         self._last_step: int | None = None
         self._logger = None if options.log is None else Logger(options.log)
-        self._alarms = Alarms(
-            self.writer, raises=options.raises, spike=options.spike, replay=options.replay, failed=self.fail
-        )
+        replayer = Replayer(options.replay, options.batch_dim)
+        self._alarms = Alarms(self.writer, replayer, raises=options.raises, spike=options.spike, failed=self.fail)
         self._unclaimed: list[WatchedPass] | None = []  # until it is known whether the loop has an optimizer
         self._clears = 0
         self._discarded: list[Pending] = []  # until their norms are known
@@ -340,7 +339,7 @@ class Steps(Follower):
         passes = pending if own is None else pending.of(own)  # less any that turned out to be discarded
         readout.settle(passes)
         line = readout.line(number, track.index)
-        sample = self._sampled(line, pending, readout) if is_sampled else None
+        sample = self._sampled(line, pending, readout, own) if is_sampled else None
         for sentence in [*readout.left_out, *[_NO_SHARD] * (None in readout.gradients.shards)]:
             self.leave_out(sentence)
         line.left_out = self.take_left_out()
@@ -376,12 +375,17 @@ class Steps(Follower):
             self.meter.collect()
         return {name: norm for name, norm in zip(weights, norms.values.tolist(), strict=True) if math.isfinite(norm)}
 
-    def _sampled(self, line: lines.StepLine, pending: Pending, readout: Readout) -> SampledStep:
+    def _sampled(self, line: lines.StepLine, pending: Pending, readout: Readout, own: set[int] | None) -> SampledStep:
         rows = pending.take_rows()
         unit = 1 / (line.loss_scale * pending.divisor)
         sample = SampledStep.of(line, rows, self.order, unit) if readout.knows_passes else SampledStep(line)
         with _torch.unseen():
             sample.rows += readout.parameter_rows(self._unnamed)
+            if readout.knows_passes:
+                alone = pending.passes[0].alone if own is None and len(pending.passes) == 1 else None
+                sample.split = alone or pending.parts.summary(own)
+        if pending.parts.sums.refusal:
+            self.refuse_split(pending.parts.sums.refusal)
         return sample
 
     def _finish(self, sample: SampledStep | None) -> None:

@@ -41,6 +41,8 @@ def watch(
     step: int | None = None,
     spike: float = SPIKE,
     replay: Literal["safe", "always", "never"] = "safe",
+    split: Literal["samples", "terms"] | None = None,
+    batch_dim: int = 0,
 ) -> "Watch":
     """Record a training run in a folder, until the watch is closed.
 
@@ -67,10 +69,14 @@ def watch(
         replay: "safe" runs a forward again only where that can't affect a healthy run: in a forked process on a CPU,
             and elsewhere once a NaN is about to be applied or raised. "always" accepts the risk, and "never" keeps
             nothing for it.
+        split: On sampled steps, "terms" records the norm of each summand of the loss and their cosines, and "samples"
+            the gradient noise scale.
+        batch_dim: The axis of the model's first tensor that numbers the samples.
 
     Returns:
         A `Watch` that is recording already. `close()` ends it, and so does the end of a `with` block.
     """
+    from gradtap._split.splitter import SplitOptions
     from gradtap._watch.steps import Steps, WatchOptions
 
     if not isinstance(path, str | os.PathLike):
@@ -87,7 +93,8 @@ def watch(
         raise GradtapError(f"spike must be a factor above 1, such as 10, or math.inf for no spikes; got {spike!r}.")
     if replay not in ("safe", "always", "never"):
         raise GradtapError(f"replay must be 'safe', 'always' or 'never', not {replay!r}.")
-    options = WatchOptions(every, on_nonfinite == "raise", log, None if step is None else int(step), spike, replay)
+    first, splitting = None if step is None else int(step), SplitOptions.of(split, batch_dim)
+    options = WatchOptions(every, on_nonfinite == "raise", log, first, spike, replay, splitting, batch_dim)
     return Watch(Steps(model, where, path, options))
 
 

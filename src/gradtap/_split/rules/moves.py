@@ -152,6 +152,9 @@ def _added_up(op: LabelledOp, result: Tensor, data: list[Tensor]) -> Labellings:
     if int(labels.min()) == SEVERAL:
         op.doubt = MIXES
         sizes = {size for owners in op.owners.values() for size in owners.batch_sizes}
+        is_a_count = result.dim() == 1 and not result.requires_grad
+        if is_a_count:  # of the tokens that each expert got, say. One that only one sample chose is not that sample's.
+            return []
         if sizes == {len(result)} and varying_axes(labels) in ([], [0]):  # a graph's nodes pass messages
             return list(algebra.along(0, result.shape).labellings)
     return [labels]

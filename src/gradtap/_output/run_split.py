@@ -1,0 +1,48 @@
+"""A run's terms and noise scale as text. Each step has a split for every optimizer that steps from its backward."""
+
+import math
+from collections import defaultdict
+
+import numpy
+
+from gradtap._analysis import split as analysis
+from gradtap._analysis.run_split import StepSplit, summed
+from gradtap._output.split import noise_sentence
+from gradtap._output.terminal import Lines
+from gradtap._words import count
+
+_MOST_TERMS, _MOST_PAIRS = 8, 3
+_RECENT = 5  # sampled steps, on which the remarks rest
+
+
+def curves(steps: list[list[StepSplit]]) -> dict[str, list[float]]:
+    """The largest terms' norms, the cosines of the most opposed, and the noise scale."""
+    norms, cosines, noise = defaultdict(list), defaultdict(list), defaultdict(list)
+    for splits in steps:
+        whole = summed(splits)
+        for name, norm in whole.norms().items():
+            norms[f"term {name}"].append(norm)
+        for (first, second), cosine in whole.conflicts().items():
+            cosines[f"cos {first}, {second}"].append(cosine)
+        for place, split in enumerate(splits):
+            if math.isfinite(split.noise_scale):
+                noise["noise scale" + f" {place}" * (len(splits) > 1)].append(split.noise_scale)
+    largest = sorted(norms, key=lambda label: -norms[label][-1])[:_MOST_TERMS]
+    opposed = sorted(cosines, key=lambda label: float(numpy.mean(cosines[label])))[:_MOST_PAIRS]
+    terms = {label: norms[label] for label in norms if label in largest}
+    return terms | {label: cosines[label] for label in opposed} | noise
+
+
+def write_remarks(lines: Lines, steps: list[list[StepSplit]]) -> None:
+    if not steps:
+        return
+    recent = summed([split for splits in steps[-_RECENT:] for split in splits])
+    if recent.terms:
+        remarks = analysis.remarks(recent.terms, list(recent.norms().values()), recent.shared_pairs())
+        label = f"In the last {count(len(steps[-_RECENT:]), 'sampled step')}: "
+        for remark in remarks:
+            lines.wrap((label, "bold"), (remark, "yellow"), hang=2)
+    elif len(steps[-1]) == 1 and not math.isnan(scale := steps[-1][0].noise_scale):
+        lines.wrap(noise_sentence(scale), f" A step here has {count(steps[-1][0].samples, 'sample')}.", hang=2)
+    if recent.is_estimate:
+        lines.wrap(("The split is merged over the ranks from sketches, to about 1% of one rank's gradient.", "dim"))
