@@ -33,6 +33,8 @@ class LightningCallback(Watching, Callback):  # type: ignore[misc]
         step: The number of the first step, if it is to be another than the trainer's.
         spike: How many times the recent median a gradient's norm must be to count as a spike.
         replay: "safe", "always" or "never", as for `gradtap.watch`.
+        split: "terms" or "samples" divides the gradient on sampled steps.
+        batch_dim: The axis of the model's first tensor that numbers the samples.
     """
 
     __module__ = "gradtap.extras"
