@@ -221,13 +221,15 @@ class _PassSplit:
             self._hooks.lend_to(passes)
             with _state_put_back(self._context.names, self._wholes):
                 self._run_extra_passes(passes)
-        dtypes = {dtype for node in self._nodes for dtype in _torch.output_dtypes(node)}
-        rounding = max(_ROUNDING.get(dtype.to_real(), _HALF_ROUNDING) for dtype in dtypes)
         record = self.record
-        record.products = self._tally.results(self._names, record.samples, self._scale, rounding)
+        record.products = self._tally.results(self._names, record.samples, self._scale, self._rounding())
         record.has_rest = self._tally.has_rest
         record.aliases = _aliases(self._context.names, self._names)
         record.noise_scale = analysis.noise_scale_of(record)
+
+    def _rounding(self) -> float:
+        dtypes = {dtype for node in self._nodes for dtype in _torch.output_dtypes(node)}
+        return max(_ROUNDING.get(dtype.to_real(), _HALF_ROUNDING) for dtype in dtypes)
 
     def with_gradients(self) -> SplitPass:
         gradients, self._tally.gradients = self._tally.gradients, {}
@@ -235,15 +237,20 @@ class _PassSplit:
         return SplitPass(self.record, site, self._names, {} if self.record.refusal else gradients, self._scale)
 
     def _by_terms(self, finder: terms.TermFinder, passes: Subgraph) -> None:
-        gradients = []
-        for term, seeds in zip(finder.terms, finder.seeds(self._hooks.divert), strict=True):
-            value = terms.value_of(term, seeds)
+        seeds = finder.seeds(self._hooks.divert)
+        for term, own in zip(finder.terms, seeds, strict=True):
+            value = terms.value_of(term, own)
             term.record.value = None if value is None else value / self._scale
             self.record.terms.append(term.record)
-            if len(finder.terms) == 1:
-                gradients.append(self._wholes)
-            else:
-                gradients.append(in_own_pass(functools.partial(passes.run, seeds, self._hooks.divert)))
+
+        def run(own: Flow) -> dict[Tensor, Tensor]:
+            return in_own_pass(functools.partial(passes.run, own, self._hooks.divert))
+
+        others = list(map(run, seeds[1:]))
+        # Only a pass for each term shows whether a custom backward is linear.
+        is_exact = self._rounding() < _HALF_ROUNDING and not any(map(_torch.function_of, self._nodes))
+        first = terms.remainder(self._wholes, others, seeds[0]) if is_exact or not others else None
+        gradients = [run(seeds[0]) if first is None else first, *others]
         for weight, whole in self._wholes.items():
             self._tally.add_terms(weight, [each.get(weight) for each in gradients], whole)
 

@@ -1,6 +1,8 @@
 """Finds the summands of a loss. It goes back from the loss through sums and constant factors, as far as they lead."""
 
+import functools
 import itertools
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -17,6 +19,7 @@ from gradtap._torch import GradFn
 MOST_TERMS = 32
 _MOST_ALIKE = 8  # terms from one line, beyond which they count as one
 _SHORT = 12  # nodes, in the formula of a penalty on one weight
+_MOST_CANCELLED = 4  # times the remainder
 _SUMS = frozenset({"add", "sub", "rsub", "stack", "cat"})
 _REDUCTIONS = frozenset({"sum", "mean", "nansum"})
 _LINEAR = _REDUCTIONS | frozenset(
@@ -161,6 +164,23 @@ def value_of(term: LossTerm, seeds: Flow) -> float | None:
             return None
         total += float(torch.sum(_torch.widened(value) * seeds[edge]))
     return total
+
+
+def remainder(
+    wholes: dict[Tensor, Tensor], others: list[dict[Tensor, Tensor]], seeds: Flow
+) -> dict[Tensor, Tensor] | None:
+    """One term's gradient as what the others leave of the whole, which saves its pass. None if that loses digits."""
+    if not others:
+        return wholes
+    found = {}
+    for weight in map(_torch.leaf_of, _torch.walk(node for node, _ in seeds)):
+        if weight is not None and weight in wholes:
+            theirs = [each[weight].to_dense() for each in others if weight in each]
+            found[weight] = functools.reduce(torch.sub, theirs, wholes[weight].to_dense())
+            own, *sizes = (float(torch.linalg.vector_norm(gradient)) for gradient in (found[weight], *theirs))
+            if sizes and not sum(sizes) < _MOST_CANCELLED * own < math.inf:
+                return None
+    return found
 
 
 def _operands(node: GradFn) -> list[Edge]:
