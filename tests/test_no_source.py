@@ -69,10 +69,12 @@ def test_of_a_trace(invoke, tmp_path, script):
 
 
 def test_of_a_run(invoke, tmp_path, script):
-    invoke("run", "--watch", "run", "--every", "1", script)
+    invoke("run", "--watch", "run", "--every", "1", "--split", "terms", script)
     printed = assert_only_the_flag_hides(invoke, tmp_path, "report", "run", "--json")
     assert "secret" not in printed
     assert {row["name"] for row in json.loads(printed)["rows"] if row["kind"] == "tap"} == {"tap1", "tap2", "tap3"}
+    terms = {row["name"] for row in json.loads(printed)["rows"] if row["kind"] == "term"}
+    assert terms - {"tap1", "tap2", "tap3"} == {"mean at train.py:20"}
     assert_only_the_flag_hides(invoke, tmp_path, "diff", "run", "run")
 
 

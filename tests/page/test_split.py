@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import mlp
 from pages import NARROW, centres, is_in_sight, near, number, table, traced
+from training import batch, rows_of, train
 
 import gradtap
 from gradtap._output.page import split
@@ -83,3 +84,39 @@ def test_a_refusal_and_a_side_with_no_split_are_said(show):
     assert "could not be split by terms: it starts at a tensor" in page.inner_text('#split [data-side="0"]')
     assert "was not split" in page.inner_text('#split [data-side="1"]')
     assert page.locator("#part-table-0").is_hidden()
+
+
+def watched(path, by, loss):
+    torch.manual_seed(0)
+    with gradtap.watch(model := mlp(), path, every=2, split=by):
+        train(model, 7, loss=lambda model, step: loss(model(batch(step)[0] + 1)))
+    return gradtap.load(path)
+
+
+def test_terms_and_their_conflict_over_time(show, tmp_path):
+    run = watched(tmp_path / "run", "terms", three_terms)
+    page = show(run)
+    assert "In the last 4 sampled steps: faint is swamped" in page.inner_text("#split")
+    assert page.locator("#noise").is_hidden()
+    page.select_option("#choose-term", label="against")
+    page.locator(".part-norms").press("ArrowLeft")
+    page.reload()
+    assert is_in_sight(page.locator(".part-cosines"))
+    assert readings(page, ".part-norms") == {row["name"]: near(row["norm"]) for row in rows_of(run, "term", step=4)}
+    cosines = {(row["name"], row["key"]): near(row["mean"]) for row in rows_of(run, "conflict", step=4)}
+    assert readings(page, ".part-cosines") == {"fit": cosines["fit", "against"], "faint": cosines["against", "faint"]}
+
+
+def test_the_noise_scale_of_two_runs(show, tmp_path):
+    a = watched(tmp_path / "a", "samples", lambda out: out.square().mean())
+    b = watched(tmp_path / "b", "samples", lambda out: (out[:, 0] - 1).square().mean())
+    page = show(gradtap.compare(a, b))
+    page.locator("#noise").press("End")
+    scales = [near(rows_of(run, "noise_scale", step=6)[0]["mean"]) for run in (a, b)]
+    assert readings(page, "#noise") == {
+        "A noise scale": scales[0],
+        "B noise scale": scales[1],
+        "A samples in a step": 16,
+        "B samples in a step": 16,
+    }
+    assert page.locator("#part-norms-0").is_hidden()

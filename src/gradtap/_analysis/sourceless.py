@@ -10,6 +10,7 @@ from msgspec.structs import astuple, replace
 
 from gradtap._analysis.compare import Difference
 from gradtap._analysis.ranks import View
+from gradtap._analysis.run_split import StepSplit
 from gradtap._records import FindingRecord, PassRecord, Site, Stats, TraceRecord
 
 Aliases = Mapping[str, str]  # what stands in place of each name
@@ -25,11 +26,18 @@ def aliases_in_traces(records: Sequence[TraceRecord]) -> Aliases:
 
 
 def aliases_in_runs(views: Sequence[View]) -> Aliases:
-    """A run doesn't record where a tap's name came from, so all are numbered."""
+    """A run doesn't record where a tap's name came from, so all are numbered. A term goes by its op and line."""
     layouts = dict.fromkeys(view.norms(key).layout for view in views for key in view.sampled)
     series = [each for layout in layouts for each in layout.series]
     modules = {name for name, kind, _ in series if kind != "tap"}
-    return _numbered("tap", (name for name, kind, _ in series if kind == "tap"), modules)
+    taps = _numbered("tap", (name for name, kind, _ in series if kind == "tap"), modules)
+    splits = [split for view in views for split in view.splits.values()]
+    pairs = dict.fromkeys(pair for split in splits for pair in zip(split.terms, split.plain_names, strict=True))
+    terms = _numbered("term", (name for name, _ in pairs), modules)
+    # A term whose line changes, between steps or sides, keeps its number.
+    if len(pairs) == len(dict(pairs.keys())) == len({plain for _, plain in pairs}):
+        terms = {name: _address(plain, taps) for name, plain in pairs if name in terms}
+    return terms | taps
 
 
 def _numbered(word: str, names: Iterable[str], modules: set[str]) -> dict[str, str]:
@@ -85,7 +93,12 @@ def difference(found: Difference, aliases: Aliases) -> Difference:
 
 def row(found: dict[str, Any], aliases: Aliases) -> dict[str, Any]:
     """Of a run."""
-    return found | {"name": aliases.get(found["name"], found["name"])}
+    fields = ("name", "key") if found["kind"] == "conflict" else ("name",)
+    return found | {field: aliases.get(found[field], found[field]) for field in fields}
+
+
+def split(found: StepSplit, aliases: Aliases) -> StepSplit:
+    return dataclasses.replace(found, terms=[aliases.get(name, name) for name in found.terms])
 
 
 def _address(address: str, aliases: Aliases) -> str:

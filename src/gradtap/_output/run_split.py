@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy
 
@@ -34,15 +35,25 @@ def curves(steps: list[list[StepSplit]]) -> dict[str, list[float]]:
 
 
 def write_remarks(lines: Lines, steps: list[list[StepSplit]]) -> None:
-    if not steps:
-        return
-    recent = summed([split for splits in steps[-_RECENT:] for split in splits])
-    if recent.terms:
-        remarks = analysis.remarks(recent.terms, list(recent.norms().values()), recent.shared_pairs())
-        label = f"In the last {count(len(steps[-_RECENT:]), 'sampled step')}: "
-        for remark in remarks:
-            lines.wrap((label, "bold"), (remark, "yellow"), hang=2)
-    elif len(steps[-1]) == 1 and not math.isnan(scale := steps[-1][0].noise_scale):
-        lines.wrap(noise_sentence(scale), f" A step here has {count(steps[-1][0].samples, 'sample')}.", hang=2)
-    if recent.is_estimate:
-        lines.wrap(("The split is merged over the ranks from sketches, to about 1% of one rank's gradient.", "dim"))
+    if steps:
+        for remark in on_terms(steps):
+            lines.wrap((remark, "yellow"), hang=2)
+        for note in notes(steps):
+            lines.wrap(note, hang=2)
+
+
+def _recent(steps: list[list[StepSplit]]) -> StepSplit:
+    return summed([split for splits in steps[-_RECENT:] for split in splits])
+
+
+def on_terms(steps: list[list[StepSplit]]) -> list[str]:
+    recent = _recent(steps)
+    remarks = analysis.remarks(recent.terms, list(recent.norms().values()), recent.shared_pairs())
+    return [f"In the last {count(len(steps[-_RECENT:]), 'sampled step')}: {remark}" for remark in remarks]
+
+
+def notes(steps: list[list[StepSplit]]) -> Iterator[str]:
+    if len(steps[-1]) == 1 and not math.isnan(scale := steps[-1][0].noise_scale):
+        yield f"{noise_sentence(scale)} A step here has {count(steps[-1][0].samples, 'sample')}."
+    if _recent(steps).is_estimate:
+        yield "The split is merged over the ranks from sketches, to about 1% of one rank's gradient."

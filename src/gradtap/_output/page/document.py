@@ -23,7 +23,7 @@ _SHARED_SCRIPTS = (
 )
 _OWN_SCRIPTS = {
     "trace": "model path edges flow tree calls depth detail parameters split icicle memory main",
-    "run": "model timeline overview blocks heat layers histogram layer ranks main",
+    "run": "model timeline overview split blocks heat layers histogram layer ranks main",
 }
 
 

@@ -12,6 +12,7 @@ from gradtap._errors import listed
 from gradtap._output.page.data import Data, SideData
 from gradtap._output.page.run_evidence import evidence
 from gradtap._output.page.run_ranks import rank_curves, shown_ranks
+from gradtap._output.page.run_split import split_data
 from gradtap._output.page.thinning import MISSING, CurvePoint, Thinner, height, packed, span, stretches
 from gradtap._output.run import describe
 from gradtap._records import FindingRecord
@@ -91,6 +92,7 @@ class _Track:
             "norm": self._curve("norm"),
             "applied": self._curve("applied"),
             "rates": self._rates(),
+            "split": split_data(self._view, self._optimizer, self._thin, aliases),
             "series": [
                 [*map(plain, shown), plain(dtype), series in learning]
                 for shown, (series, dtype) in zip(self.series(aliases), self._dtypes.items(), strict=True)

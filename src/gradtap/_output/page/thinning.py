@@ -58,7 +58,7 @@ class Thinner:
         """The two ends, and of each of `most` stretches its lowest and highest point and its first NaN or inf."""
         if len(points) <= 3 * most:
             return points
-        self._notes.append("Thinned: the curves of every step keep each stretch's highest and lowest point.")
+        self._notes.append("Thinned: long curves keep each stretch's highest and lowest point.")
         kept = [points[0], points[-1], *(point for point in points if point.step in self.marked)]
         for stretch in stretches(points, most):
             finite = [point for point in stretch if math.isfinite(point.value)] or stretch

@@ -49,6 +49,11 @@ function verticalAxis(values, { isLinear = false, including = [], height }) {
   return { domain: [low - laneHeight / 3, high + laneHeight / 3], labels, place, isSpecial, isLogarithmic };
 }
 
+// What an axis must include for charts that stand side by side to have one scale.
+function sharedRange(values) {
+  return d3.extent(values.filter(isPositive)).filter(isPositive);
+}
+
 function stepTicks(domain, width) {
   return { ticks: d3.ticks(...domain, Math.max(2, width / 100)).filter(Number.isInteger), tickFormat: whole };
 }

@@ -38,6 +38,7 @@ function completeSelection(wanted) {
     kind,
     measure: Object.hasOwn(MEASURES, wanted.measure) ? wanted.measure : "norm",
     quantity: Object.hasOwn(RANK_QUANTITIES, wanted.quantity) ? wanted.quantity : "loss",
+    part: termNames(optimizer).includes(wanted.part) ? wanted.part : termNames(optimizer)[0],
     from: isZoomed ? within(wanted.from) : null,
     to: isZoomed ? within(wanted.to) : null,
     finding: PAGE.findings[wanted.finding]?.evidence ? wanted.finding : null,
@@ -59,6 +60,7 @@ function openingSelection() {
 
 function evidenceElements() {
   if (selection.view === "ranks" && !rankSection.hidden) return { section: rankSection, evidence: rankCharts[selection.side] };
+  if (selection.view === "split" && !splitSection.hidden) return { section: splitSection };
   if (selection.view === "heat") return { section: heatSection };
   if (selection.view === "depth" && !layersSection.hidden) return { section: layersSection, evidence: depthChart };
   if (selection.view === "table" && !layersSection.hidden) {
@@ -77,9 +79,10 @@ function evidenceElements() {
 if (OPTIMIZERS.length) {
   const TIME = ["optimizer", "from", "to", "finding"];
   const LAYER = ["kind", "call", "entry"];
-  fill(VIEW, contents, toolbar, overviewSection, heatSection, layerSection, layersSection, rankSection);
+  fill(VIEW, contents, toolbar, overviewSection, splitSection, heatSection, layerSection, layersSection, rankSection);
   addView(["optimizer", "from", "to", "step"], drawToolbar);
   addView([...TIME, "step"], drawOverview);
+  addView([...TIME, "step", "part"], drawSplit);
   addView(["optimizer", "kind", "measure"], drawHeatControls);
   addView([...TIME, "kind", "measure"], () => heatMap.draw());
   addView([...LAYER, "finding"], () => heatMap.follow({ unfolds: selection.view !== "overview" || selection.finding != null }));
@@ -90,7 +93,12 @@ if (OPTIMIZERS.length) {
   addView(["optimizer", "call", "step"], drawDepth);
   addView([...TIME, ...LAYER, "step", "rank", "quantity"], drawRanks);
   addView(["optimizer"], () => drawContents([
-    ["Loss and norm", overviewSection], ["Every layer over time", heatSection], ["One layer", layerSection], ["One step", layersSection], ["Ranks", rankSection],
+    ["Loss and norm", overviewSection],
+    [splitTitle(), splitSection],
+    ["Every layer over time", heatSection],
+    ["One layer", layerSection],
+    ["One step", layersSection],
+    ["Ranks", rankSection],
   ]));
   startNavigation({ complete: completeSelection, opening: openingSelection, ofFinding: selectionOfFinding, evidence: evidenceElements });
 }

@@ -41,6 +41,7 @@ function readTrack(track) {
     norm: readPoints(track.norm),
     applied: readPoints(track.applied),
     rates: track.rates.map(({ groups, points }) => ({ groups, points: readPoints(points) })),
+    split: track.split && { ...track.split, curves: track.split.curves.map(([kind, name, other, points]) => ({ kind, name, other, points: readPoints(points) })) },
     cells: mapValues(track.cells, unpack),
     series: track.series.map(([name, kind, key, dtype, learns], place) => ({ name, kind, key, dtype, learns, place })),
     ranks: track.ranks.map((rank) => ({ ...rank, norm: unpack(rank.norm), curves: mapValues(rank.curves, readPoints) })),

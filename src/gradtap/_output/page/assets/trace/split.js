@@ -84,8 +84,9 @@ function layerPoints(values) {
 
 function drawTermCharts({ norms, cosines }, split, chosen) {
   const names = partNames();
+  const including = sharedRange(PAGE.sides.flatMap((_, side) => splitOf(side)?.parts.flatMap((part) => part.norms) ?? []));
   const curveOf = (part, points) => ({ name: part.name, ...termStyle(names.indexOf(part.name)), isBold: part === chosen, points });
-  curveChart(norms, split.parts.map((part) => curveOf(part, layerPoints(part.norms))), { ...layerAxis(split), heading: "Each term's norm, by layer" });
+  curveChart(norms, split.parts.map((part) => curveOf(part, layerPoints(part.norms))), { ...layerAxis(split), including, heading: "Each term's norm, by layer" });
   if (cosines.hidden) return;
   const withChosen = (part, at) => curveOf(part, layerPoints(chosen.layerCosines[at]).filter((point) => Number.isFinite(point.y)));
   curveChart(cosines, split.parts.map(withChosen).filter((curve) => !curve.isBold), {
