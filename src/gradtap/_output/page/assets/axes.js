@@ -62,11 +62,12 @@ function stepTicks(domain, width) {
 function nameTicks([start, end], width, nameOf) {
   const [first, last] = [Math.ceil(start), Math.floor(end)];
   const spacing = width / (end - start);
-  const longest = d3.max(d3.range(first, last + 1), (x) => nameOf(x).length);
+  const names = withoutSharedStart(d3.range(first, last + 1).map((x) => nameOf(x)));
+  const longest = d3.max(names, (name) => name.length);
   const stride = Math.ceil((Math.min(longest, 20) + 2) * LETTER_WIDTH / spacing);
   const room = Math.floor(Math.min(width, stride * spacing) / LETTER_WIDTH) - 2;
   const ticks = d3.range(first + Math.floor((stride - 1) / 2), last + 1 - Math.floor(stride / 2), stride);
-  return { ticks, tickFormat: (x) => shortened(nameOf(x), room) };
+  return { ticks, tickFormat: (x) => shortened(names[x - first], room) };
 }
 
 // Flags that stand in one place share a label, or else the second would pass for the first.

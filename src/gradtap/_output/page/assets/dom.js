@@ -42,7 +42,7 @@ function numberSpan(x, text = number(x)) {
 
 function sourceLine(site, role = "") {
   if (!site) return null;
-  return el("div.line", null, role, el("span.place", null, site.label), " ", el("code", null, site.source));
+  return el("div.line", { title: `${site.label} ${site.source}` }, role, el("span.place", null, site.label), " ", el("code", null, site.source));
 }
 
 function link(text, onclick, attributes) {
