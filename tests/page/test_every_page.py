@@ -281,8 +281,10 @@ def test_users_text_stays_text(show, tmp_path):
         return gradtap.tap(m.get_submodule(NASTY)(x), NASTY + "tap") + len("</script><b>secret")
 
     model = Fn(forward, **{NASTY: nn.Linear(4, 4)})
-    page = show(traced(model))
-    assert [row["call"] for row in table(page, "#tree")] == ["(model)", NASTY, NASTY + "tap", "(loss)"]
+    page = show(traced(model, lambda out: gradtap.tap(out.sum(), NASTY + "term") + out.mean(), split="terms"))
+    assert [row["call"] for row in table(page, "#tree")] == ["(model)", NASTY, NASTY + "tap", NASTY + "term", "(loss)"]
+    assert NASTY + "term" in [row["term"] for row in table(page, "#part-table-0")]
+    assert NASTY in page.inner_text(".icicle")
     page.locator("#tree tbody tr").nth(2).click()
     page.reload()
     assert "</script><b>secret" in page.inner_text("#detail")

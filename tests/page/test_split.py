@@ -74,6 +74,8 @@ def test_a_spoiled_sample_comes_first(show):
     first, second, *_ = table(page, "#part-table-0")
     assert (first["sample"], first["norm"], first["share"]) == ("3", "NaN", "·")
     assert number(second["norm"]) > 0
+    page.locator(".part-norms").press("Home")
+    assert readings(page, ".part-norms")["the median sample"] > 0
 
 
 def test_a_refusal_and_a_side_with_no_split_are_said(show):

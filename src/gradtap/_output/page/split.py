@@ -61,8 +61,8 @@ def _of_samples(record: SplitRecord, parts: list[Data], by_layer: numpy.ndarray)
             f"Thinned: the smallest shares, of {count(len(others), 'sample')}, are not listed."
             + (f" Together they are {together:.1%}." if numpy.isfinite(together) else "")
         )
-    samples = by_layer[: record.samples]
-    # A NaN counts as the largest, so that one spoiled sample leaves the others their median.
-    median = numpy.median(numpy.where(numpy.isnan(samples), numpy.inf, samples), axis=0)
+    # A NaN sorts last, so one spoiled sample leaves the others their median.
+    ordered = numpy.sort(by_layer[: record.samples], axis=0)
+    median = (ordered[(record.samples - 1) // 2] + ordered[record.samples // 2]) / 2
     listed = [*(parts[at] for at in ranked[:most]), *parts[record.samples :]]
     return {"parts": listed, "median": _listed(median), "remarks": [], "notes": notes}
