@@ -109,6 +109,19 @@ def test_terms_and_their_conflict_over_time(show, tmp_path):
     assert readings(page, ".part-cosines") == {"fit": cosines["fit", "against"], "faint": cosines["against", "faint"]}
 
 
+def test_one_spike_does_not_make_a_term_swamped(show, tmp_path):
+    weights = iter([1, 1, 1, 1, 1, 1, 1e4])
+
+    def loss(out):
+        fit, size = out.square().mean(), out.abs().mean()
+        return next(weights) * fit + size
+
+    run = watched(tmp_path / "run", "terms", loss)
+    page = show(run)
+    assert page.locator(".part-norms .curve path").count() == 2
+    assert "swamped" not in page.inner_text("#split") + str(run)
+
+
 def test_the_noise_scale_of_two_runs(show, tmp_path):
     a = watched(tmp_path / "a", "samples", lambda out: out.square().mean())
     b = watched(tmp_path / "b", "samples", lambda out: (out[:, 0] - 1).square().mean())

@@ -1,5 +1,6 @@
 """A run's terms and noise scale as text. Each step has a split for every optimizer that steps from its backward."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -43,7 +44,13 @@ def write_remarks(lines: Lines, steps: list[list[StepSplit]]) -> None:
 
 
 def _recent(steps: list[list[StepSplit]]) -> StepSplit:
-    return summed([split for splits in steps[-_RECENT:] for split in splits])
+    """Each step counts alike, or one spike would make every other term look swamped."""
+    scaled = []
+    for splits in steps[-_RECENT:]:
+        size = sum(float(split.pairs.trace()) for split in splits)
+        unit = size if 0 < size < math.inf else 1.0
+        scaled += [dataclasses.replace(split, pairs=split.pairs / unit) for split in splits]
+    return summed(scaled)
 
 
 def on_terms(steps: list[list[StepSplit]]) -> list[str]:
