@@ -151,3 +151,10 @@ def test_findings_are_printed_saved_and_asserted(tmp_path):
     with pytest.raises(AssertionError, match="sqrt was given"):
         t.assert_healthy()
     diagnose(mlp()).assert_healthy()
+
+
+def test_a_norm_of_huge_values_overflows_and_does_not_divide_by_zero():
+    model = nn.Sequential(nn.Linear(4, 64), nn.LayerNorm(64))
+    with gradtap.trace(model) as t:
+        model(1e30 * torch.randn(2, 4)).sum().backward()
+    assert "the sum of their squares overflowed" in t.findings[0].message

@@ -321,3 +321,20 @@ def test_the_flat_parameter_behind_fsdps_original_ones_is_not_unused(tmp_path, p
 
     model = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"), use_orig_params=True)
     assert not watched(model, tmp_path / "run", 4).findings
+
+
+@pytest.mark.parametrize("culprit", ["batch", "rate"])
+def test_a_run_that_is_thrown_off_late_blames_what_did_it(tmp_path, culprit):
+    model = nn.Sequential(nn.Linear(4, 16), nn.GELU(), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
+
+    def loss(model, step):
+        x, y = batch(step)
+        if step == 40 and culprit == "batch":
+            y[5] = -9999
+        if step == 40 and culprit == "rate":
+            optimizer.param_groups[0]["lr"] = 200
+        return nn.functional.mse_loss(model(x), y)
+
+    kinds = {finding.kind for finding in watched(model, tmp_path, 60, 50, optimizer=optimizer, loss=loss).findings}
+    assert kinds == ({"spike", "nonfinite"} if culprit == "batch" else {"diverging"})

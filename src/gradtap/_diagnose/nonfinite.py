@@ -12,7 +12,7 @@ from gradtap._capture.recorder import Recorder
 from gradtap._diagnose.births import Birth, MaskingOp
 from gradtap._diagnose.masks import Masks
 from gradtap._errors import listed
-from gradtap._ops import hazards
+from gradtap._ops import hazards, kinds
 from gradtap._records import FindingRecord, OpBackward, OpRecord, Site, Stats
 from gradtap._words import count, number, share
 
@@ -45,6 +45,10 @@ def _kinds_of(nans: int, infs: int) -> str:
     return "NaN" if nans else "inf"
 
 
+_SQUARING = kinds.NORMALISATIONS | {"normalize", "std", "var"}
+_TOO_LARGE_TO_SQUARE = 1e17  # for a sum of many, in float32
+
+
 class _Reason(NamedTuple):
     detail: str
     mend: str
@@ -75,9 +79,14 @@ def _reason_in_forward(birth: Birth) -> _Reason:
         return _Reason("It was given a mask's infinities.", "Mask with a large finite value, or after this op.")
     if singular := _singular(birth.name, birth.kind, birth.facts):
         return singular
+    largest = number(birth.facts["largest"])
+    if birth.kind in _SQUARING and birth.facts["largest"] > _TOO_LARGE_TO_SQUARE:
+        return _Reason(
+            f"Its operands reach {largest}, so the sum of their squares overflowed.",
+            "Find what made them so large: an earlier spike, or a learning rate that is too high.",
+        )
     if birth.nans and birth.kind in hazards.OTHER_CAUSES:
         return _Reason(*hazards.OTHER_CAUSES[birth.kind])
-    largest = number(birth.facts["largest"])
     if birth.infs:
         return _overflow(
             f"its operands reach {largest}", birth.dtype, "Scale its operands down, or work with logarithms."

@@ -28,6 +28,7 @@ _ENTRIES = 128  # of a weight that stand for it
 _WEIGHTS = 4  # of an optimizer that are looked at in every step
 _MOST_STEPS = 128
 _TIME_TO_RECOVER = 30  # steps
+_CALM_STEPS = 8
 _LARGE_UPDATE = 0.1  # of the weights' own size
 _Losses = list[tuple[Fetched, Fetched | None]]  # each with its scale
 
@@ -123,7 +124,7 @@ class Updates(loop.LoopListener):
             if known is self._training.by_hand and all(point.loss < 1e6 * points[0].loss for point in points):
                 continue
             if course.first is not None and len(points) > 1 and self._found is None:
-                self._found = _blow_up(known, course.first.loss, points)
+                self._found = _blow_up(known, course.first, points)
             if self._found is None and not died and points[:1] == [course.first]:
                 self._found = _thrown_off(known, points)
             if died and self._found is None and (found := _units_killed(known, points, died[0])):
@@ -144,8 +145,9 @@ def _update_sizes(points: list[_Point], pick: Callable[[list[float]], float] = m
     return sizes
 
 
-def _blow_up(known: KnownOptimizer, first: float, points: list[_Point]) -> FindingRecord | None:
+def _blow_up(known: KnownOptimizer, start: _Point, points: list[_Point]) -> FindingRecord | None:
     """The loss has left its starting size far behind, over several large updates, and has not come back."""
+    first = start.loss
     losses = list(itertools.takewhile(math.isfinite, (point.loss for point in points)))
     is_lost = len(losses) < len(points)
     if not 0 < first < math.inf or len(losses) < 2 or max(losses) < 20 * first:
@@ -155,7 +157,13 @@ def _blow_up(known: KnownOptimizer, first: float, points: list[_Point]) -> Findi
     if has_come_back or not high or not (is_lost or len(losses) - high >= 3):
         return None
     updates = _update_sizes(points[: len(losses)])
-    largest = max(updates[max(0, high - 8) : high])
+    before = slice(max(0, high - _CALM_STEPS), high)
+    largest = max(updates[before])
+    was_calm = (high >= _CALM_STEPS or points[0] is not start) and updates[high - 1] <= 3 * statistics.median(
+        updates[before]
+    )
+    if was_calm and losses[high] > 20 * max(losses[before]):
+        return None  # no update did that, but a bad batch, which `spike` names
     is_gradual = losses[high] < 10 * max(losses[:high])
     if largest < _LARGE_UPDATE and not (is_gradual and max(losses) > 1e3 * first and max(updates) > _LARGE_UPDATE):
         return None  # a bad batch, or a loss that grows by design while the weights hardly move
@@ -163,10 +171,11 @@ def _blow_up(known: KnownOptimizer, first: float, points: list[_Point]) -> Findi
         return None
     peak = max(range(len(losses)), key=losses.__getitem__)
     ending = ", and then is not finite" if is_lost else ""
+    steps = peak if points[0] is start else (points[peak].step or 0) - (start.step or 0)
     cause = (
         f"The updates are too large, so the run diverges. {_one_step(points[high - 1])} "
         f"changes a weight by {number(max(updates))} times its own size, and the loss grows from "
-        f"{number(first)} to {number(losses[peak])} in {count(peak, 'step')}{ending}."
+        f"{number(first)} to {number(losses[peak])} in {count(steps, 'step')}{ending}."
     )
     return _too_fast(known, cause, points[high].step)
 
