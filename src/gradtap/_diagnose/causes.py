@@ -7,6 +7,7 @@ from gradtap._records import FindingRecord
 
 _ORDER = {"error": 0, "warning": 1, "note": 2}
 DEPTH_KINDS = ("vanishing", "exploding", "dead")
+_SOON = 20  # steps
 _RUIN = frozenset({"nonfinite", "skipped", "spike", *DEPTH_KINDS})
 # What each kind of error goes on to cause, in later passes.
 _LEADS_TO = {
@@ -64,6 +65,17 @@ def roots(findings: Iterable[FindingRecord]) -> list[FindingRecord]:
         else:
             kept.append(effect)
     return kept[::-1]
+
+
+def after_spikes(findings: list[FindingRecord]) -> list[FindingRecord]:
+    """Of a run. A NaN that soon follows a spike says so, and the growth between them is no finding of its own."""
+    spikes = [_time(finding) for finding in findings if finding.kind == "spike"]
+    ruined: set[int] = set()
+    for finding in (finding for finding in findings if finding.kind == "nonfinite"):
+        if recent := [step for step in spikes if 0 < _time(finding) - step <= _SOON]:
+            finding.cause += f" It follows the spike at step {min(recent):,}."
+            ruined.update(range(min(recent), _time(finding) + 1))
+    return [finding for finding in findings if not (finding.kind == "exploding" and finding.step in ruined)]
 
 
 def without_repeats(findings: list[FindingRecord]) -> list[FindingRecord]:

@@ -168,7 +168,7 @@ def of_trace(record: TraceRecord) -> list[FindingRecord]:
 def of_run(view: View) -> list[FindingRecord]:
     recorded = list(over_run.recorded(view))
     found = [*recorded, *Checks(view, SampledDepths(view)).run(recorded)]
-    found = causes.without_repeats(list(map(copy.copy, found)))
+    found = causes.after_spikes(causes.without_repeats(list(map(copy.copy, found))))
     # A run goes on for long, and may well meet a second NaN that has nothing to do with the first.
     independent = [finding for finding in found if finding.kind == "nonfinite" and finding.saved]
     is_diverging = any(finding.kind in ("diverging", "stale") for finding in found)

@@ -16,6 +16,8 @@ from gradtap._ops import hazards, kinds
 from gradtap._records import FindingRecord, OpBackward, OpRecord, Site, Stats
 from gradtap._words import count, number, share
 
+_SQUARING = kinds.NORMALISATIONS | {"normalize", "std", "var"}
+_TOO_LARGE_TO_SQUARE = 1e17  # for a sum of many, in float32
 _LOW_PRECISION = "Compute this step in float32 or bfloat16, or scale its operands down."
 _BRANCH = (
     "Make the input safe before the op too, not only its result: safe = torch.where(mask, x, 1), then "
@@ -43,10 +45,6 @@ def _kinds_of(nans: int, infs: int) -> str:
     if nans and infs:
         return "NaN or inf"
     return "NaN" if nans else "inf"
-
-
-_SQUARING = kinds.NORMALISATIONS | {"normalize", "std", "var"}
-_TOO_LARGE_TO_SQUARE = 1e17  # for a sum of many, in float32
 
 
 class _Reason(NamedTuple):
