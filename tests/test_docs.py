@@ -5,7 +5,7 @@ import re
 import pytest
 from helpers import ROOT, flat
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 OPTIONAL = {"duckdb", "pandas", "polars", "lightning", "tensorboard", "accelerate", "PIL", "matplotlib"}
 

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from gradtap._traced import Tap
     from gradtap._watch.watch import Watch, watch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Attribution",
     "Call",
