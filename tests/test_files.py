@@ -72,3 +72,16 @@ def test_the_sample_of_format_1_opens():
     assert [call.address for call in t.calls] == ["", "0", "1", "2"]
     assert t.rows()[0]["norm"] == pytest.approx(math.sqrt(0.5))
     assert "s(1-s)" in flat(t.explain("1"))
+
+
+def test_the_samples_with_a_split_open():
+    by_terms, by_samples, run = (
+        gradtap.load(ROOT / "tests/samples" / name)
+        for name in ("trace-v1-terms.json", "trace-v1-samples.json", "run-v1-split")
+    )
+    assert by_terms.split.parts == ["fit", "size"]
+    assert by_terms.split.norms().tolist() == pytest.approx([9.056887, 1.184610])
+    assert by_samples.split.norms().tolist() == pytest.approx([2.138993, 2.565083, 3.268555, 2.654115])
+    assert sum(row["bytes"] for row in by_terms.memory()) == 80
+    norms = [row["norm"] for row in run.rows() if row["kind"] in ("term", "conflict", "noise_scale")]
+    assert norms == pytest.approx([9.056887, 1.184610, 0.9998566, 0.1400708])

@@ -52,15 +52,15 @@ class Run(Displayed):
             histogram: Pairs [power, count]: about `count` entries are between 10^power and ten times that in size.
             weight_norm: For an update, the norm of the weight, by which the row's numbers are divided.
         """
-        from gradtap._analysis import ranks
+        from gradtap._analysis import ranks, run_rows
 
         store = self._view.store
         if rank is not None and (type(rank) is not int or rank not in store.ranks):
             known = listed(list(map(str, sorted(store.ranks))), 16, quote=False) or "none yet"
             raise GradtapError(f"This run has no rank {rank!r}. Its ranks are {known}; None merges them.")
         if rank is None:
-            return ranks.rows(self._view)
-        return ranks.rows(ranks.View(store, rank))
+            return run_rows.rows(self._view)
+        return run_rows.rows(ranks.View(store, rank))
 
     @property
     def findings(self) -> list[Finding]:
