@@ -14,7 +14,7 @@ from gradtap._measure import moments
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the kernel needs a C compiler")
 
 
-@given(st.integers(1, 1100), st.integers(0, 3), st.integers(1, 13), st.booleans())
+@given(st.integers(1, 2200), st.integers(0, 3), st.integers(1, 13), st.booleans())
 def test_any_length_and_alignment_matches_float64(numel, offset, stride, subtracts):
     tensor, base = torch.randn(2, numel + offset).round(decimals=1)[:, offset:]  # with zeros of both signs
     found = moments.of(tensor, base if subtracts else None, stride)
@@ -28,10 +28,10 @@ def test_any_length_and_alignment_matches_float64(numel, offset, stride, subtrac
 
 @pytest.mark.parametrize("special", [math.nan, -math.nan, -math.inf, -1e-45])
 def test_one_entry_is_seen_wherever_it_is(special):
-    for place, tensor in enumerate(torch.zeros(531, 531)):
+    for place, tensor in enumerate(torch.zeros(1051, 1051)):
         tensor[place] = special
         found = moments.of(tensor)
-        assert (repr(found.peak), found.zeros) == (repr(abs(tensor[place].item())), 530)
+        assert (repr(found.peak), found.zeros) == (repr(abs(tensor[place].item())), 1050)
 
 
 def test_rounding_does_not_grow_with_the_length():
@@ -70,13 +70,34 @@ def test_many_norms_at_once():
 
 
 @pytest.mark.parametrize(
-    "change", [torch.t, torch.Tensor.half, torch.Tensor.to_sparse, torch._neg_view, lambda x: x.to("meta")]
+    "change",
+    [
+        torch.t,
+        torch.Tensor.half,
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        torch._neg_view,
+        lambda x: x.to("meta"),
+    ],
 )
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_memory_that_does_not_read_as_its_entries_is_refused(change):
     plain = torch.randn(4, 4)
     assert moments.of(change(plain)) is None
     assert moments.of(plain, change(plain)) is None
     assert moments.norms([plain, change(plain)]) is None
+
+
+def test_a_transforms_wrapper_is_refused():
+    def measure(row):
+        assert moments.of(row) is None
+        return row.sum()
+
+    for transform in (torch.func.vmap, torch.func.grad, torch.func.functionalize):
+        transform(measure)(torch.randn(2, 4))
+    x = torch.randn(4, requires_grad=True)
+    (y := x * 2).register_hook(lambda grad: grad + 0 * measure(grad))
+    torch.autograd.grad(y, x, torch.eye(4), is_grads_batched=True)
 
 
 def test_a_base_of_another_shape_is_refused():

@@ -46,7 +46,7 @@ def tap(context: Context, scope: Scope, tensor: Tensor, name: str) -> int:
     assert call.index is not None
     slot = None if _torch.in_function_forward() else context.views.slot(tensor, scope)
     if slot is not None:
-        slot.taps.append(Port(slot, scope, call.index, "tap", ["output"], -math.inf, before_hooks=False))
+        slot.taps += (Port(slot, scope, call.index, "tap", ["output"], -math.inf, before_hooks=False),)
     for observer in context.observers:
         observer.tapped(scope, call.index, tensor)
     return call.index

@@ -7,6 +7,7 @@ one tensor. For an input that interval is the call itself; for an output it is e
 
 import bisect
 import math
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ from gradtap._torch.tensor_table import TensorTable
 
 if TYPE_CHECKING:
     from gradtap._capture.views import Carrier, Window
+
+_OPENS = operator.attrgetter("opens")
 
 
 @dataclass(eq=False, slots=True)
@@ -126,7 +129,7 @@ class Slot:
     hidden_use: Scope | None = None  # used inside a Function of this scope without being passed to it
     window: "Window | None" = None  # for a view: its place in its base,
     source: "tuple[Slot, float] | None" = None  # and what it was made from, and when
-    taps: list[Port] = field(default_factory=list)
+    taps: tuple[Port, ...] = ()
     ports: dict[Scope, list[Port]] = field(default_factory=dict)
 
     def open(self, port: Port) -> Port:
@@ -150,7 +153,7 @@ class Slot:
         """The ports of `scope` that count what a node made at `time` sends here."""
         ports = self.ports.get(scope)
         if ports:
-            index = bisect.bisect_right(ports, time, key=lambda port: port.opens)
+            index = bisect.bisect_right(ports, time, key=_OPENS)
             port = ports[index - 1] if index else None
             while port is not None:
                 if time < port.closes:

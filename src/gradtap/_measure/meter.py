@@ -39,13 +39,13 @@ class Reading:
         self.dtype, self.repeats, self.implicit = dtype, repeats, implicit
         self.stands_for = stored * repeats  # how many entries the picked ones do
         self.sample_of = 0  # if the tensor is a subset of a larger one: that one's size
-        self.parts: list[Stats] = []
+        self.parts: tuple[Stats, ...] = ()  # unlike a list, it is nothing for the collector to visit
         self.picked: Array = _NONE
 
     @staticmethod
     def complete(measured: Stats, picked: Array = _NONE) -> "Reading":
         reading = Reading(measured.dtype, measured.numel, 1, 0)
-        reading.parts, reading.picked = [measured], picked
+        reading.parts, reading.picked = (measured,), picked
         return reading
 
     @staticmethod
@@ -65,7 +65,7 @@ class Reading:
     def stats(self) -> Stats:
         if len(self.parts) == self.repeats == 1 and not (self.implicit or self.sample_of):
             return self.parts[0]
-        parts = self.parts
+        parts = list(self.parts)
         if self.repeats > 1:
             parts = [stats.repeated(part, self.repeats) for part in parts]
         if self.implicit:
@@ -342,9 +342,10 @@ def each_in_one_pass(pairs: Sequence[tuple[Tensor, Tensor | None]]) -> list[Read
     found = moments.of_each(list(spans.values()))
     sums = found[["total", "squares", "peak", "zeros"]].tolist()
     readings: list[Reading | None] = [None] * len(pairs)
-    for (place, (_, _, numel, stride)), numbers, sample in zip(spans.items(), sums, found["entries"], strict=True):
-        if (measured := stats.from_sums(numel, *numbers)) is not None:
-            readings[place] = Reading.complete(measured, sample[: -(-numel // stride)])
+    samples = found["entries"]
+    for row, (place, (_, _, numel, stride)) in enumerate(spans.items()):
+        if (measured := stats.from_sums(numel, *sums[row])) is not None:
+            readings[place] = Reading.complete(measured, samples[row, : -(-numel // stride)])
     return readings
 
 
@@ -372,7 +373,7 @@ def _deal_entries(readings: list[Reading], values: Array) -> None:
 def _deal_stats(readings: list[Reading], numel: int, values: Array) -> None:
     found = device.stats_of_rows(values.reshape(-1, len(readings)), numel, [reading.dtype for reading in readings])
     for reading, measured in zip(readings, found, strict=True):
-        reading.parts.append(measured)
+        reading.parts += (measured,)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,14 +1,13 @@
 /* All that the statistics of float32 entries need, in one pass. Torch takes five, and a call for each.
- * It uses the vector types of GCC and Clang. Each lane is a sum of its own, and a long tensor is cut into parts by its
- * length alone, so every CPU and every number of threads gives the same bits. */
+ * Each lane is a sum of its own, so the compiler can use vectors of any width, and a long tensor is cut into parts by
+ * its length alone. Every CPU and every number of threads therefore gives the same bits. */
 
 #include <stdint.h>
 #include <string.h>
 
-#define WIDTH 4 /* of a vector, as on every CPU; two are summed side by side */
-#define LANES (2 * WIDTH)
+#define LANES 16 /* two vectors of AVX2, so that one's addition need not wait for the other's */
 #define BLOCK (LANES * 64) /* entries that are summed in float32 before the sums move to doubles */
-#define LEAST_PART (BLOCK * 64)
+#define LEAST_PART (BLOCK * 32)
 #define MOST_PARTS 256
 #define SAMPLE 256
 
@@ -17,8 +16,6 @@
 #else
 #define FOR_EACH_CPU
 #endif
-
-typedef float Floats __attribute__((vector_size(sizeof(float) * WIDTH)));
 
 typedef struct {
     double total, squares;
@@ -58,37 +55,27 @@ static inline void fetch_ahead(const float *place) { /* past the end too, where 
 static inline __attribute__((always_inline)) void add_block(
     Sums *found, const float *values, const float *base, int count
 ) {
-    Floats total[2] = {0}, squares[2] = {0};
-    float changes[BLOCK];
+    float total[LANES] = {0}, squares[LANES] = {0};
+    int32_t largest[LANES] = {0}, zeros[LANES] = {0};
     for (int row = 0; row < count; row += LANES) {
         fetch_ahead(values + row);
         if (base) fetch_ahead(base + row);
-        for (int half = 0; half < 2; half++) {
-            const int i = row + half * WIDTH;
-            Floats x, old;
-            memcpy(&x, values + i, sizeof x);
-            if (base) {
-                memcpy(&old, base + i, sizeof old);
-                x -= old;
-                memcpy(changes + i, &x, sizeof x);
-            }
-            total[half] += x;
-            squares[half] += x * x;
+        for (int lane = 0; lane < LANES; lane++) {
+            const float x = base ? values[row + lane] - base[row + lane] : values[row + lane];
+            int32_t bits;
+            memcpy(&bits, &x, sizeof bits);
+            bits &= INT32_MAX;
+            total[lane] += x;
+            squares[lane] += x * x;
+            largest[lane] = bits > largest[lane] ? bits : largest[lane];
+            zeros[lane] += bits == 0;
         }
     }
-    int32_t largest = found->peak, zeros = 0;
-    for (int i = 0; i < count; i++) {
-        int32_t bits;
-        memcpy(&bits, (base ? changes : values) + i, sizeof bits);
-        bits &= INT32_MAX;
-        largest = bits > largest ? bits : largest;
-        zeros += bits == 0;
-    }
-    found->peak = largest;
-    found->zeros += zeros;
-    for (int lane = 0; lane < WIDTH; lane++) {
-        found->total += total[0][lane] + total[1][lane];
-        found->squares += squares[0][lane] + squares[1][lane];
+    for (int lane = 0; lane < LANES; lane++) {
+        found->total += total[lane];
+        found->squares += squares[lane];
+        found->peak = largest[lane] > found->peak ? largest[lane] : found->peak;
+        found->zeros += zeros[lane];
     }
 }
 

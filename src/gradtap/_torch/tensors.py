@@ -71,8 +71,12 @@ _Memory = ctypes.c_char * (sys.maxsize >> 8)
 
 def address(tensor: Tensor) -> int:
     """Where a contiguous CPU tensor's entries lie, just as they read, while the tensor lives; else 0."""
-    readable = is_ordinary(tensor) and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
-    return tensor.data_ptr() if readable else 0
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_nested:
+        return 0
+    try:
+        return tensor.data_ptr() if tensor.is_contiguous() and not tensor.is_neg() else 0
+    except RuntimeError:  # it has no storage: it is sparse, or wrapped by a transform. Asking first takes longer.
+        return 0
 
 
 def as_array(tensor: Tensor) -> Any:
