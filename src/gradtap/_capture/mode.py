@@ -44,9 +44,9 @@ class CaptureMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
-        context, spelled = self._context, spellings.spelling(func)
         if not torch.is_grad_enabled() and loop.in_update():  # an optimizer's own ops are many, and tell nothing
             return func(*args, **kwargs)
+        context, spelled = self._context, spellings.spelling(func)
         if context.op_kinds is not None and self._graph_tells_all(spelled.kind, args, kwargs):
             return self._run_lightly(func, args, kwargs)
         if spelled.kind not in kinds.VALUE_ATTRIBUTES if spelled.attribute else spelled.kind in kinds.QUERIES:

@@ -33,7 +33,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def of(tensor: Tensor) -> Stats:
     """The statistics of a tensor of any dtype and layout, at once. A sparse one counts as its dense equal."""
     dtype = dtype_name(tensor.dtype)
-    if (quick := _measure_quickly(tensor, dtype)) is not None:
+    if (quick := _measure_quickly(tensor, dtype) or _measure_around_mean(tensor)) is not None:
         return quick
     values, repeats, implicit = distinct_values(tensor)
     if not values.numel():
@@ -65,6 +65,18 @@ def _measure_quickly(tensor: Tensor, dtype: str) -> Stats | None:
     numel = len(array)
     zeros = numel - int(numpy.count_nonzero(array.astype(bool)))
     return from_sums(numel, float(array.dot(_ONES[:numel])), float(array.dot(array)), peak, zeros, dtype)
+
+
+def _measure_around_mean(tensor: Tensor) -> Stats | None:
+    """For a small float32 tensor with a large mean, such as a norm layer's weight. Float64 holds all its squares."""
+    if tensor.dtype is not torch.float32 or (array := small_array(tensor)) is None or not numpy.isfinite(array).all():
+        return None
+    values, numel = array.astype(numpy.float64), len(array)
+    mean = float(values.sum()) / numel
+    deviations = values - mean
+    var, norm = float(deviations.dot(deviations)) / (numel - 1), math.sqrt(values.dot(values))
+    peak, zeros = float(numpy.abs(values).max()), numel - int(numpy.count_nonzero(values))
+    return Stats(numel, mean, var, norm, peak, zeros, 0, "float32")
 
 
 def from_sums(
