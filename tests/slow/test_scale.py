@@ -59,7 +59,10 @@ def test_a_trace_divides_out_deepspeeds_loss_scale(tmp_path):
     torchrun(ROOT / "tests/slow/scale.py", tmp_path, *ways)
     plain, scaled = (gradtap.load(tmp_path / f"{way}-0.json") for way in ways)
     assert (plain["c#0"].loss_scale, scaled["c#0"].loss_scale) == (1, 256)
-    true, found = ([row["norm"] for row in rows_of(trace, "grad_output", name="c")] for trace in (plain, scaled))
+    true, found = (
+        [row["norm"] for row in trace.rows() if (row["name"], row["kind"]) == ("c", "grad_output")]
+        for trace in (plain, scaled)
+    )
     assert len(true) == 2 * scale.STEPS
     assert found == pytest.approx(true, rel=3e-2)
 
