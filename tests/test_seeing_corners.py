@@ -180,6 +180,7 @@ def test_a_trace_may_open_and_close_across_device_blocks(default):
         assert len(stack()) == len(before)
     finally:
         torch.set_default_device(None)
+        del torch._GLOBAL_DEVICE_CONTEXT.device_context  # or get_default_device raises on PyTorch 2.9
     assert not stack()
 
 
