@@ -195,3 +195,30 @@ def test_an_exit_after_the_last_step_is_no_failure_in_a_step(run):
     result = run(TRAIN + "sys.exit('bye')")
     assert (result.returncode, result.stderr.split()[-1]) == (1, "bye")
     assert "failed in step" not in result.stderr
+
+
+TWO_THREADS = """
+import sys, threading, torch
+sys.setswitchinterval(1e-5)
+both = threading.Barrier(2)
+def train():
+    model = torch.nn.Sequential(*[torch.nn.Linear(64, 64) for _ in range(6)])
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(40):
+        optimizer.zero_grad()
+        model(torch.randn(8, 64)).square().mean().backward()
+        optimizer.step()
+        if not step:
+            both.wait()
+    print("done", end="")
+threads = [threading.Thread(target=train) for _ in range(2)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+"""
+
+
+@pytest.mark.parametrize("command", ["check", "run", "run --watch run"])
+def test_two_loops_at_once_run_to_their_end(tmp_path, command):
+    (tmp_path / "train.py").write_text(TWO_THREADS)
+    done = forked("-m", "gradtap", *command.split(), "train.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "donedone")
+    assert "two threads ran backward passes" in flat(done.stderr)

@@ -264,7 +264,8 @@ def test_autocast(name):
         with torch.autocast("cpu", torch.bfloat16, enabled=name != "lstm"):  # a float32 LSTM is one fused node
             return losses(model, lambda: [x.float() if x.is_floating_point() else x for x in inputs()]).float()
 
-    check(build(), each, rtol=1e-4 if name == "lstm" else 5e-2)
+    # The gradient of a bias before a batch norm is all rounding.
+    check(build(), each, rtol={"lstm": 1e-4, "batch norm": 0.15}.get(name, 5e-2))
 
 
 def test_samples_along_the_second_axis():

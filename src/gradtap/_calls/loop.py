@@ -64,6 +64,9 @@ class LoopListener:
     def after_scaler_update(self) -> None:
         """A `GradScaler` has ended its round, whether or not anything stepped."""
 
+    def second_loop_began(self) -> None:
+        """It is the last event: see `OneLoop`."""
+
 
 @dataclass(eq=False)
 class LoopThread:
@@ -76,6 +79,31 @@ class LoopThread:
 
     def move_here(self) -> None:
         self.ident = threading.get_ident()
+
+
+class OneLoop:
+    """For following a whole script, whose loop may be on any thread. If two live threads train, all events end."""
+
+    open: "OneLoop | None" = None
+
+    def __init__(self) -> None:
+        self.has_ended = False
+        self._thread: threading.Thread | None = None
+
+    def __enter__(self) -> None:
+        OneLoop.open = self
+
+    def __exit__(self, *error: object) -> None:
+        OneLoop.open = None
+
+    def note_pass(self) -> None:
+        here = threading.current_thread()
+        with _lock:
+            last, self._thread = self._thread, here
+        if last is not None and last is not here and last.is_alive():
+            listeners, self.has_ended = _audience(), True
+            for listener in listeners:
+                listener.second_loop_began()
 
 
 _listeners: list[tuple[LoopListener, LoopThread | None]] = []
@@ -158,7 +186,7 @@ def is_silent() -> bool:
 
 def _audience(*, last_first: bool = False) -> list[LoopListener]:
     """Of the end of something, the last listener hears first: a trace is then complete when its opener reads it."""
-    if is_silent():
+    if is_silent() or (OneLoop.open is not None and OneLoop.open.has_ended):
         return []
     here, in_backward = threading.get_ident(), _torch.graph_task() != -1  # a backward may be on a device's thread
     found = [listener for listener, thread in list(_listeners) if thread is None or thread.ident == here or in_backward]
@@ -175,6 +203,8 @@ def _run_pass(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return engine(*args, **kwargs)
     backward = _torch.RunningPass.of(sys._getframe(1), args, kwargs)
     is_told = bool(_listeners) and not (backward.is_batched or _torch.in_transform() or _torch.runs_without_values())
+    if is_told and OneLoop.open is not None and not is_silent():
+        OneLoop.open.note_pass()
     error = None
     try:
         with backward.running():

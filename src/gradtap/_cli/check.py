@@ -13,7 +13,7 @@ from gradtap._calls.names import Names
 from gradtap._capture.recorder import Recorder
 from gradtap._capture.time_log import TimeLog
 from gradtap._cli.run import say
-from gradtap._cli.script import Script, own_path, rank
+from gradtap._cli.script import TWO_LOOPS, Script, own_path, rank
 from gradtap._cli.steps import StepCounter
 from gradtap._cli.verdict import Ending, verdict
 from gradtap._diagnose.diagnosis import Diagnosis
@@ -61,9 +61,11 @@ class CheckJob(loop.LoopListener):
             self._recorder.context.observe(self._times)
             status = script.run()
             ending = self._ending(script, status)
+            if script.loop.has_ended:
+                self._training.unchecked["the rest"] = TWO_LOOPS
             if self._findings is None:
                 self._diagnosis.note_failure(script.error)
-                self._training.has_ended = ending == "ended"
+                self._training.has_ended = ending == "ended" and not script.loop.has_ended
             findings = self._finish()
         remove_leftovers()
         self._report(findings, ending)

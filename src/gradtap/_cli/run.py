@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradtap._cli.report import report
-from gradtap._cli.script import Script, own_path, rank
+from gradtap._cli.script import TWO_LOOPS, Script, own_path, rank
 from gradtap._cli.steps import StepTracer
 from gradtap._errors import GradtapError
 from gradtap._findings import Finding
@@ -31,7 +31,7 @@ def watched(job: Callable[[], object], script: Script, folder: Path, options: Wa
     try:
         status = job()
         handle._note_failure(script.error)
-        steps.has_ended = script.error is None and not script.exited
+        steps.has_ended = script.error is None and not (script.exited or script.loop.has_ended)
     finally:
         handle._close(failed=True)
     if writer.rank == 0 or strict:
@@ -80,8 +80,10 @@ class TraceJob:
         if not self.reported:
             say(f"step {self.step} was not traced: the script ended after {count(step, 'step')}.")
             self.failed = self.failed or self.strict
-        if endless and not died:
+        if endless and not (died or script.loop.has_ended):
             say(f"no step ended, so the whole script counts as step 0: {endless}.")
+        if script.loop.has_ended:
+            say(f"it stopped following the script in step {step}, since {TWO_LOOPS}.")
         if died and last is None:
             say(f"the script failed in step {step}, which was not traced. To see it, add --step {step}.")
         return status or int(self.failed)

@@ -10,15 +10,18 @@ import types
 import zipfile
 from pathlib import Path
 
+from gradtap._calls.loop import OneLoop
 from gradtap._errors import GradtapError
 
 _OWN_FILES = (__file__, runpy.__file__, "<frozen runpy>")
+TWO_LOOPS = "two threads ran backward passes, and the command follows one loop. Open a watch for each model"
 
 
 class Script:
     def __init__(self, target: str, args: tuple[str, ...], *, is_module: bool) -> None:
         self.exited = False  # by `sys.exit`, not by an exception
         self.error: BaseException | None = None  # that ended it
+        self.loop = OneLoop()
         self._target = target
         self._is_module = is_module
         self._is_file = not is_module and not os.path.isdir(target) and not zipfile.is_zipfile(target)
@@ -38,7 +41,8 @@ class Script:
     def run(self) -> object:
         """The exit status, as `sys.exit` takes it. An exception is printed as Python prints it."""
         try:
-            self._execute_script()
+            with self.loop:
+                self._execute_script()
         except SystemExit as stop:
             self.exited = True
             return stop.code

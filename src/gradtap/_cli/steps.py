@@ -124,7 +124,7 @@ class StepTracer(Observer):
             self._open()
             status = script.run()
         self.diagnosis.note_failure(script.error)
-        self.diagnosis.training.has_ended = script.error is None and not self._has_stopped
+        self.diagnosis.training.has_ended = script.error is None and not (self._has_stopped or script.loop.has_ended)
         self.diagnosis.close()
         return status
 

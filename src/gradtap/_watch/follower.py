@@ -242,6 +242,10 @@ class Follower(loop.LoopListener, abc.ABC):
             self._cleared.update(map(id, cleared))
             self.pending.parts.sums.forget(cleared)
 
+    def second_loop_began(self) -> None:
+        self.paused = self.failed = True
+        warn("gradtap.watch has stopped, since two threads ran backward passes. Open a watch for each model.")
+
     def before_pass(self, backward: _torch.RunningPass) -> None:
         if not self.is_paused():
             self._passes[backward] = None
