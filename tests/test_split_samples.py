@@ -183,6 +183,20 @@ FAST = {
         SEQUENCES,
     ),
     "shuffled and back": (around(lambda h: h[[2, 0, 3, 1]].tanh()[[1, 3, 0, 2]]), SEQUENCES),
+    "padded with a label's value": (
+        around(lambda h: rnn.pad_sequence([row[: n + 1] for n, row in enumerate(h)], True, 1.0)),
+        SEQUENCES,
+    ),
+    "broadcast with a weight": (
+        lambda: Net(lambda m, x: torch.mul(*torch.broadcast_tensors(m.first(x), m.w)), first=linear(), w=weight(D)),
+        SEQUENCES,
+    ),
+    "table of pairs": (lambda: Net(lambda m, x: m.w[x, x[:, :1]], w=weight(6, 6, D)), ids),
+    "table's columns": (lambda: Net(lambda m, x: m.w[:, x].transpose(0, 1), w=weight(D, 6)), ids),
+    "table's selected rows": (lambda: Net(lambda m, x: m.w.index_select(1, x[:, 0]).T, w=weight(D, 6)), ids),
+    "bags": (lambda: nn.EmbeddingBag(6, D), ids),
+    "bags by offsets": (lambda: nn.EmbeddingBag(6, D), lambda: [ids()[0].flatten(), torch.tensor([0, 3, 4, 9])]),
+    "a number first": (lambda: Net(lambda m, t, x: m.f(t * x), f=linear()), lambda: [torch.ones(()), *SEQUENCES()]),
     "one at a time": (lambda: Net(one_at_a_time, first=linear(), last=linear()), SEQUENCES),
     "cells": (lambda: Net(cells, cell=nn.LSTMCell(D, D)), SEQUENCES),
     "lstm": (lambda: Net(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(D, D, 2, batch_first=True)), SEQUENCES),
@@ -203,6 +217,10 @@ SLOW = {
     "function": (around(lambda h: Doubling.apply(3, h, h.detach())[0]), SEQUENCES),
     "op with no rule": (around(lambda h: torch.fft.fft(h).abs()), SEQUENCES),
     "packed": (lambda: Net(packed, first=linear(), lstm=nn.LSTM(D, D, batch_first=True)), SEQUENCES),
+    "packed before the model": (
+        lambda: Net(lambda m, x: rnn.pad_packed_sequence(m.rnn(x)[0], True, 2.0)[0] * m.w, rnn=nn.GRU(D, D), w=weight(D)),
+        lambda: [rnn.pack_padded_sequence(*SEQUENCES(), [2, 4, 1, 3], True, enforce_sorted=False)],
+    ),
     "checkpoint": (
         lambda: Net(
             lambda m, x: checkpoint(m.block, m.first(x), use_reentrant=False),
@@ -320,6 +338,18 @@ def test_a_contrastive_loss_goes_by_rows_and_by_columns():
         return sum(F.cross_entropy(each, labels, reduction=reduction) for each in (logits, logits.T))
 
     check_split(linear().double(), lambda m: each(m, "mean"), lambda m: each(m) / B, "samples")
+
+
+@pytest.mark.parametrize("calls", [1, 3])
+def test_a_loss_of_several_batches_says_what_a_sample_is(calls):
+    split = check(linear().double(), lambda model: sum(losses(model, SEQUENCES) for _ in range(calls)))
+    assert ("comes from 3 batches" in str(split)) == (calls == 3)
+
+
+@pytest.mark.parametrize(("first", "inputs"), [(nn.Embedding(6, D), ids), (linear(), SEQUENCES)])
+def test_samples_are_followed_into_a_forced_graph(first, inputs):
+    model = nn.Sequential(first.requires_grad_(False), linear()).double()
+    assert not took_extra_passes(check(model, lambda model: losses(model, inputs), force_grad=True))
 
 
 def test_a_residual_of_derivatives():

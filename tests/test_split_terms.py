@@ -103,7 +103,43 @@ def not_linear(model):
     return root + fit, [root, fit]
 
 
+def with_learned_weights(model):
+    out, weights = model(X), model[0].bias[:2].exp()
+    fit, size = F.mse_loss(out, Y), out.abs().mean()
+    return (weights * torch.stack([fit, size])).sum(), [weights[0] * fit, weights[1] * size]
+
+
+def dotted(model):
+    out = model(X)
+    fit, size = F.mse_loss(out, Y), out.abs().mean()
+    return torch.stack([fit, size]) @ X[0], [X[0, 0] * fit, X[0, 1] * size]
+
+
+def written_into_a_vector(model):
+    out, losses = model(X), X.new_zeros(2)
+    losses[0], losses[1] = F.mse_loss(out, Y), out.abs().mean()
+    losses[1] *= 3
+    return 8 * losses.sum(), list(8 * losses)
+
+
+def of_some_samples(model):
+    out, kept = model(X)[:, 0], Y[:, 0] > 0
+    fit, size = (out - 1).square(), out.abs()
+    return (fit + size)[kept].mean(), [fit[kept].mean(), size[kept].mean()]
+
+
+def smoothed(model):
+    fit = F.cross_entropy(model[0](X), torch.arange(8) % 5, label_smoothing=0.1)
+    size = model(X).abs().mean()
+    return fit + size, [fit, size]
+
+
 NAMES = {
+    with_learned_weights: ["fit", "size"],
+    dotted: ["fit", "size"],
+    written_into_a_vector: ["losses[0]", "losses[1]"],
+    of_some_samples: ["fit", "size"],
+    smoothed: ["fit", "size"],
     pinn: ["pde", "edge"],
     nested: ["fit", "size", "peak"],
     in_place: ["total", "spread"],

@@ -229,7 +229,7 @@ class SplitRecord(Struct, omit_defaults=True):
     products: dict[str, Products] = {}  # by parameter, in the model's order
     aliases: dict[str, str] = {}  # the other names of a tied weight, each with its name in `products`
     noise_scale: float | None = None
-    note: str = ""  # on how it was computed, where that was the slow way
+    note: str = ""  # on what a sample is or how it was computed, where that is not plain
     refusal: str = ""  # why there are no parts, and what to try
 
 

@@ -1,7 +1,7 @@
 """`force_grad=True`: gives a graph to a model's floating inputs and to embeddings' outputs."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,14 @@ def with_graph(tensor: Tensor) -> Tensor:
     """The gradient ends in a leaf of gradtap's own."""
     with _torch.unseen(grad=True):
         values = tensor.clone() if tensor.is_inference() else tensor
-        return _Forced.apply(values.detach().requires_grad_())
+        forced = _Forced.apply(values.detach().requires_grad_())
+        forced.grad_fn.original = tensor
+        return forced
+
+
+def original_of(node: _torch.GradFn) -> Tensor | None:
+    """The tensor that this node gave a graph, if that is what it does."""
+    return cast(Any, node).original if _torch.function_of(node) is _Forced else None
 
 
 def is_frozen_lookup(event: OpEvent, result: object) -> bool:

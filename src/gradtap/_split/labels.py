@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 NOBODY, SEVERAL = 0, -1
 DTYPE = torch.int32
@@ -42,6 +43,14 @@ def along(axis: int, shape: Sequence[int]) -> Owners:
     sizes[axis] = shape[axis]
     labels = torch.arange(1, shape[axis] + 1, dtype=DTYPE, device="cpu").view(sizes)
     return Owners((labels,), frozenset({shape[axis]}))
+
+
+def packed(sequences: PackedSequence) -> Owners:
+    """For their data, whose rows go through the sequences that are still running, once for each time step."""
+    counts, order = sequences.batch_sizes.tolist(), sequences.sorted_indices
+    numbers = torch.arange(counts[0], device="cpu") if order is None else order.cpu()
+    labels = torch.cat([numbers[:count] for count in counts]).to(DTYPE) + 1
+    return Owners((labels.view(-1, *[1] * (sequences.data.dim() - 1)),), frozenset({counts[0]}))
 
 
 def names_a_sample(labels: Tensor) -> bool:

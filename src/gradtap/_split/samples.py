@@ -36,6 +36,7 @@ class SampleGraph:
         self.tail = list(_torch.walk((node for node, _ in seeds), self.labels.__contains__))
         self._refuse_what_is_unclear(trackers[0])
         self.samples = self._batch_size()
+        self.batches = len({mark.batch for mark in self.marks.values()} - {None})
         if any(map(self._is_loss_of_unknown_rows, self.tail)):
             raise Refusal(
                 "one of its class losses has a row for each sample, but depends on no input, so the rows could not "
@@ -62,7 +63,7 @@ class SampleGraph:
                 tracker.bad_call
                 or "nothing that the loss was computed from has an entry for each sample. They are counted along "
                 "batch_dim of the first tensor that the model is given, in a forward that runs while gradtap is "
-                "open. Pass the right batch_dim"
+                "open, and only through PyTorch's ops. Pass the right batch_dim, or split by 'terms'"
             )
 
     def _hides_a_reduction(self, node: GradFn) -> bool:

@@ -181,6 +181,8 @@ class _PassSplit:
 
     def _prepare_samples(self, graph: samples.SampleGraph) -> None:
         self.record.samples = graph.samples
+        if graph.batches > 1:
+            self.record.note = f"The loss comes from {graph.batches} batches, and a sample is the same row of each. "
         in_pass = InPass(graph, self._names)
         obstacle = in_pass.obstacle()
         if not obstacle:
@@ -191,7 +193,7 @@ class _PassSplit:
                 f"{obstacle}, so each of the {graph.samples:,} samples needs a backward of its own, and at most "
                 f"{most:,} are run. Split a smaller batch"
             )
-        self.record.note = f"Each sample took a backward of its own, since {obstacle}."
+        self.record.note += f"Each sample took a backward of its own, since {obstacle}."
         self._plan_extra_passes(functools.partial(self._by_samples, graph))
 
     def _plan_extra_passes(self, run: Callable[[Subgraph], None]) -> None:
@@ -223,6 +225,7 @@ class _PassSplit:
                 self._run_extra_passes(passes)
         record = self.record
         record.products = self._tally.results(self._names, record.samples, self._scale, self._rounding())
+        record.note = record.note.rstrip()
         record.has_rest = self._tally.has_rest
         record.aliases = _aliases(self._context.names, self._names)
         record.noise_scale = analysis.noise_scale_of(record)

@@ -28,6 +28,7 @@ class Note:
     op: str = ""
     site: Site | None = None
     is_in_model: bool = False
+    is_loss: bool = False  # the result of one of PyTorch's losses, whose own sums are not the user's terms
     tap: str = ""
     key: str = ""  # in a dict that a model returned
     variable: str = ""
@@ -86,6 +87,7 @@ class TermNotes(Observer):
             if tensor.grad_fn is not None and is_wanted and not self.on((tensor.grad_fn, tensor.output_nr)).op:
                 note = self._note(tensor.grad_fn, tensor)
                 note.op, note.site = event.spelled.name, self._context.locate(scope)
+                note.is_loss = event.kind in kinds.LOSSES or event.kind.endswith("_loss")
                 note.is_in_model = scope.current_call is not None
 
 

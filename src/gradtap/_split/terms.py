@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtap import _torch
+from gradtap._ops import kinds
 from gradtap._records import Site, TermRecord
 from gradtap._split.extra_passes import Divert, Edge, Flow, Subgraph, in_own_pass
 from gradtap._split.products import Refusal
@@ -22,9 +23,10 @@ _SHORT = 12  # nodes, in the formula of a penalty on one weight
 _MOST_CANCELLED = 4  # times the remainder
 _SUMS = frozenset({"add", "sub", "rsub", "stack", "cat"})
 _REDUCTIONS = frozenset({"sum", "mean", "nansum"})
-_LINEAR = _REDUCTIONS | frozenset(
-    {"neg", "view", "unsafe_view", "reshape_alias", "squeeze", "unsqueeze", "clone", "to_copy", "alias", "expand"}
+_LINEAR = _REDUCTIONS | kinds.family(
+    "neg view unsafe_view reshape_alias squeeze unsqueeze clone to_copy alias expand index masked_select"
 )
+_WEIGHINGS = kinds.family("add sub mul div")
 
 
 @dataclass(eq=False)
@@ -32,6 +34,12 @@ class LossTerm:
     record: TermRecord
     edges: list[Edge] = field(default_factory=list)
     values: list[Tensor | None] = field(default_factory=list)  # at those edges, without their weights
+    entry: int | None = None  # its place, if it is one entry of a vector of losses
+
+    def own(self, gradient: Tensor) -> Tensor:
+        if self.entry is None:
+            return gradient
+        return torch.where(torch.arange(len(gradient), device=gradient.device) == self.entry, gradient, 0)
 
 
 class TermFinder:
@@ -40,6 +48,7 @@ class TermFinder:
         self._top: set[GradFn] = set()  # the nodes between the loss and its terms
         self._summands: dict[Edge, list[Edge]] = {}  # each with the chain of linear ops that it ends
         self._sums: dict[Edge, list[Edge]] = {}  # likewise, from the outermost
+        self._vectors: dict[Edge, GradFn] = {}  # summands with a loss in each entry, and what put those together
         self._sum_of: dict[Edge, Edge] = {}  # by operand
         pending = [(edge, len(seeds) == 1) for edge in reversed(seeds)]
         while pending:  # not by recursion: a sum over a long loop is as deep as the loop is long
@@ -49,14 +58,17 @@ class TermFinder:
 
     def _open(self, edge: Edge, *, is_whole_loss: bool) -> list[Edge]:
         """The operands of the sum that this value is, or none if it is a term."""
-        chain = [edge]
-        while (operand := _only_operand(chain[-1])) is not None:
-            chain.append(operand)
+        chain = _chain(edge)
         node = chain[-1][0]
         notes = [] if is_whole_loss else [self._notes.on(link) for link in chain]
         # A sum of vectors inside something that has a name is a part of its formula.
         is_one = any(note.tap for note in notes) or (_name_in_source(notes[:-1]) and not _is_of_numbers(node))
+        is_one = is_one or any(self._notes.on(link).is_loss for link in chain)
         if is_one or not self._is_sum_of_losses(chain[-1]):
+            if not is_one and (joint := _joint_of(chain[-1])) is not None:
+                self._top.update(node for node, _ in chain[:-1])
+                edge = chain[-1]
+                self._vectors[edge] = joint
             self._summands.setdefault(edge, chain)
             return []
         is_known = node in self._top
@@ -114,7 +126,7 @@ class TermFinder:
                 terms[edge] = terms[edges[0]] if is_one and edge is not edges[0] else LossTerm(records[edge])
                 terms[edge].edges.append(edge)
                 terms[edge].values.append(self._notes.on(edge).value)
-        found = list(dict.fromkeys(terms[edge] for edge in records))
+        found = [each for term in dict.fromkeys(terms[edge] for edge in records) for each in self._entries(term)]
         if len(found) > MOST_TERMS:
             raise Refusal(
                 f"the loss has {len(found)} terms, and at most {MOST_TERMS} are split. Name some of their sums with "
@@ -123,6 +135,20 @@ class TermFinder:
         self._name_after_sums(found)
         _number_repeats([term.record for term in found])
         return found
+
+    def _entries(self, term: LossTerm) -> list[LossTerm]:
+        """Each loss in a vector is a term, with the learned weight that it may have."""
+        edge = term.edges[0]
+        if len(term.edges) > 1 or edge not in self._vectors:
+            return [term]
+        joint, whole = self._vectors[edge], term.record
+        if _torch.name_of(joint) == "stack":
+            records = [self._record(_chain(operand)) for operand in _operands(joint)]
+        else:
+            name = self._notes.on(edge).variable or whole.name
+            places = range(_torch.output_shape(*edge).numel())
+            records = [TermRecord(f"{name}[{n}]", f"{whole.plain_name}[{n}]", whole.site) for n in places]
+        return [LossTerm(record, term.edges, term.values, entry) for entry, record in enumerate(records)]
 
     def _name_after_sums(self, terms: list[LossTerm]) -> None:
         """A term of many summands takes the name of a sum that has no others."""
@@ -153,7 +179,7 @@ class TermFinder:
 
         top = Subgraph(self._top | {node for node, _ in self._summands})
         in_own_pass(lambda: top.run(self._seeds, stop_at_terms))
-        return [{edge: arrived[edge] for edge in term.edges if edge in arrived} for term in self.terms]
+        return [{edge: term.own(arrived[edge]) for edge in term.edges if edge in arrived} for term in self.terms]
 
 
 def value_of(term: LossTerm, seeds: Flow) -> float | None:
@@ -191,6 +217,26 @@ def _is_of_numbers(node: GradFn) -> bool:
     return all(_torch.output_shape(*operand).numel() == 1 for operand in _operands(node))
 
 
+def _chain(edge: Edge) -> list[Edge]:
+    chain = [edge]
+    while (operand := _only_operand(chain[-1])) is not None:
+        chain.append(operand)
+    return chain
+
+
+def _joint_of(edge: Edge) -> GradFn | None:
+    """The `stack` or the last write that put this short vector together from numbers, which may then be weighed."""
+    shape = _torch.output_shape(*edge)
+    pending = [edge] if len(shape) == 1 and 1 < shape[0] <= _MOST_ALIKE else []
+    for node, _ in itertools.islice(pending, _SHORT):
+        name, operands = _torch.name_of(node), _operands(node)
+        if name == "copy_slices" or (name == "stack" and len(operands) == shape[0]):
+            return node
+        if name in _WEIGHINGS:
+            pending += [operand for operand in operands if _torch.output_shape(*operand) == shape]
+    return None
+
+
 def _only_operand(edge: Edge) -> Edge | None:
     """The value that this one is a linear function of, if it is of just one."""
     node, index = edge
@@ -198,7 +244,7 @@ def _only_operand(edge: Edge) -> Edge | None:
     if (function := _torch.function_of(node)) is not None:
         return _passed_through(node, index) if _torch.is_identity(function) else None
     is_numerator = name == "div" and node.next_functions[0][0] is not None
-    is_linear = name in _LINEAR or name in _SUMS or name == "mul" or is_numerator
+    is_linear = name in _LINEAR or name in _SUMS or name in ("mul", "dot") or is_numerator
     return operands[0] if is_linear and len(operands) == 1 else None
 
 

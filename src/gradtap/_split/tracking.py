@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from gradtap import _torch
 from gradtap._calls import entries
+from gradtap._capture import forcing
 from gradtap._capture.backward import Backward
 from gradtap._capture.context import Context
 from gradtap._capture.graph import OpenCall, Scope
@@ -34,6 +36,7 @@ class Mark:
     doubt: str = ""  # why a sample's gradient may reach other samples' entries here, or can't be read in the pass
     lost: str = ""  # why its result has no labels, though it may have a batch axis
     refusal: str = ""
+    batch: int | None = None  # the call that it ends, if that call's samples were numbered afresh
 
     @property
     def is_labelled(self) -> bool:
@@ -52,6 +55,7 @@ class SampleTracker(Observer):
         self._context, self._batch_dim = context, batch_dim
         self._known: TensorTable[_Known] = TensorTable()
         self._running: dict[OpEvent, tuple[LabelledOp, int]] = {}
+        self._numbered: OpenCall | None = None
         self.bad_call = ""  # why the last outermost call had no batch axis
         self._key = object()
 
@@ -74,6 +78,14 @@ class SampleTracker(Observer):
         if not tensors or self._owners(tensors[0]) is not None:  # as when a loss is a module
             return
         self._label(record.type, arguments, tensors)
+        self._numbered = call
+
+    def call_left(self, scope: Scope, call: OpenCall, result: object, outputs: dict[str, Tensor]) -> None:
+        if call is self._numbered:
+            self._numbered = None
+            for tensor in outputs.values():
+                if tensor.grad_fn is not None and (mark := self.mark_on(tensor.grad_fn)) is not None:
+                    mark.batch = call.index
 
     def after_backward(self, backward: Backward, error: BaseException | None) -> None:
         """The next batch is numbered afresh, also if it is picked from this one. The graph's nodes keep their marks."""
@@ -81,7 +93,12 @@ class SampleTracker(Observer):
             self._known = TensorTable()
 
     def _label(self, module: str, arguments: Mapping[str, Any], tensors: list[Tensor]) -> None:
-        first, axis = tensors[0], self._batch_dim
+        # A plain number, such as the time in an ODE's f(t, x), says nothing of the batch.
+        first, axis = next((tensor for tensor in tensors if tensor.dim()), tensors[0]), self._batch_dim
+        for given in arguments.values():
+            if isinstance(given, PackedSequence) and given.data is first:
+                self._set(first, algebra.packed(given))
+                return
         if not (rules.is_followed(first) and -first.dim() <= axis < first.dim() and first.numel()):
             self.bad_call = (
                 f"the first tensor that {module} was given has the shape {_torch.shape(first)}, so it has no "
@@ -129,6 +146,8 @@ class SampleTracker(Observer):
         """For the result of nodes that no op was seen to make: a Function's, a script's, or an earlier backward's."""
         if _torch.name_of(node) == "as_strided" and owners is not None:  # a view whose base was written
             return owners
+        if (original := forcing.original_of(node)) is not None:
+            return self._owners(original)
         doubt = f"{_torch.name_of(node)} {rules.UNKNOWN}"
         sources: list[Owners] = []
 
@@ -176,6 +195,8 @@ class SampleTracker(Observer):
             return
         sizes = _batch_sizes(op.owners.values())
         found = self._follow(op, results)
+        if op.batch_size is not None:
+            sizes = frozenset({op.batch_size})
         for result, labellings in zip(results, found, strict=True):
             owners = Owners((), sizes).having(labellings)
             is_nobodys = not result.numel() or (labellings and not any(labels.any() for labels in labellings))
@@ -204,7 +225,7 @@ class SampleTracker(Observer):
             is_batch_of_one = _batch_sizes(op.owners.values()) == {1}
             # A running sum over the samples does not belong to the one that was added last.
             return [[labels for labels in each if labels.numel() > 1 or is_batch_of_one] for each in found]
-        if any(int(labels.min()) == NOBODY for each in found for labels in each):
+        if any(int(labels.min()) == NOBODY and labels.any() for each in found for labels in each):
             op.doubt = op.doubt or rules.UNKNOWN  # what all samples share now lies among their own entries
         return found
 

@@ -52,10 +52,13 @@ def of_spike(split: SplitRecord | None) -> str:
 
 def of_nonfinite(forwards: list[KeptForward], splits: Iterable[SplitRecord | None], batch_dim: int) -> str:
     """By the earliest evidence: the inputs, the samples' gradients, and then what the loss sent back."""
+    splits = list(splits)
+    is_refused = any(split is not None and split.refusal for split in splits)  # perhaps for the wrong axis
+    doubt = f", if the samples lie along batch_dim={batch_dim}" * is_refused
     with _torch.unseen():
         for spoiled in (*_in_inputs(forwards, batch_dim), *_in_splits(splits), *_in_seeds(forwards, batch_dim)):
             if 0 < sum(spoiled) < len(spoiled):
-                return f"It is in {_named([n for n, is_bad in enumerate(spoiled) if is_bad], len(spoiled))}."
+                return f"It is in {_named([n for n, is_bad in enumerate(spoiled) if is_bad], len(spoiled))}{doubt}."
     return ""
 
 

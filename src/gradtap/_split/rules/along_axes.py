@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from gradtap._ops import kinds
-from gradtap._split.labels import aligned, compact
-from gradtap._split.rules.base import LabelledOp, Labellings, axes_of, fits, padded, rule, unknown
+from gradtap._split.labels import DTYPE, aligned, along, compact
+from gradtap._split.rules.base import UNKNOWN, LabelledOp, Labellings, axes_of, fits, padded, rule, unknown
 
 # Entry by entry
 
@@ -27,8 +27,9 @@ def entrywise(op: LabelledOp, results: list[Tensor]) -> list[Labellings]:
 
 @rule(["broadcast_tensors"])
 def _each_alone(op: LabelledOp, results: list[Tensor]) -> list[Labellings]:
-    pairs = zip(op.event.inputs, results, strict=True)
-    return [[aligned(labels, result.dim()) for labels in op.of(operand)] for operand, result in pairs]
+    nobodys = [torch.zeros((), dtype=DTYPE, device="cpu")]  # no labels would mean that it is pooled over the batch
+    given = [op.of(operand) if id(operand) in op.owners else nobodys for operand in op.event.inputs]
+    return [[aligned(labels, result.dim()) for labels in each] for each, result in zip(given, results, strict=True)]
 
 
 # Along some axes
@@ -106,6 +107,20 @@ def _lookup(op: LabelledOp, results: list[Tensor]) -> list[Labellings]:
     if any(op.of(operand) for operand in op.event.inputs if operand is not ids):
         return unknown(op, results)
     return [[labels[..., None] for labels in op.of(ids)]]
+
+
+@rule(["embedding_bag"])
+def _bags(op: LabelledOp, results: list[Tensor]) -> list[Labellings]:
+    named, bags = op.named(), len(results[0])
+    ids = named["input"]
+    if op.of(named["weight"]) or op.of(named["per_sample_weights"]):
+        op.doubt = UNKNOWN
+    if ids.dim() == 2:
+        return [op.pool(op.of(ids), [1])] if op.of(ids) else unknown(op, results)
+    if not op.of(named["offsets"]) and id(ids) in op.owners and op.owners[id(ids)].batch_sizes == {len(ids)}:
+        op.batch_size = bags  # the model was given all the bags' ids in one row
+        return [list(along(0, results[0].shape).labellings)]
+    return unknown(op, results)
 
 
 @rule(["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"])

@@ -27,6 +27,7 @@ class LabelledOp:
     doubt: str = ""  # `MIXES` or `UNKNOWN`
     is_lost: bool = False  # the batch axis is in the result, but not where it could be followed
     time_axis: int | None = None  # the axis that it took as its batch, if it took the samples as steps in time
+    batch_size: int | None = None  # if it numbers the samples anew
     inner_rows: Tensor | None = None  # labels of the batch, for the (time × batch) rows of the products inside it
 
     def of(self, operand: object) -> Labellings:

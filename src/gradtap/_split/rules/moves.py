@@ -1,7 +1,9 @@
 """Ops that move entries. Each is run on the labels themselves."""
 
 import functools
+import itertools
 from collections.abc import Callable
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ from gradtap._split.labels import NOBODY, SEVERAL, compact, pooled, varying_axes
 from gradtap._split.rules.along_axes import within_rows
 from gradtap._split.rules.base import MIXES, LabelledOp, Labellings, padded, rule, unknown
 
+_PLACE_OF_PADDING = {"pad_sequence": 2, "pad_packed_sequence": 3}  # the argument whose value would read as a label
+
 
 @rule(kinds.family("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel unsafe_view"))
 def _reshape(op: LabelledOp, results: list[Tensor]) -> list[Labellings]:
@@ -25,7 +29,9 @@ def _run_on_labels(op: LabelledOp, data: list[Tensor], value: Callable[[Tensor],
     event = op.event
     ids = set(map(id, data))
     args, kwargs = entries.copied((event.args, event.kwargs), lambda t: value(t) if id(t) in ids else t.detach().cpu())
-    kwargs = {key: argument for key, argument in kwargs.items() if key not in ("alpha", "out")}
+    kwargs = {key: argument for key, argument in kwargs.items() if key not in ("alpha", "out", "padding_value")}
+    if (place := _PLACE_OF_PADDING.get(event.kind, len(args))) < len(args):
+        args = (*args[:place], NOBODY, *args[place + 1 :])
     writes = event.spelled.in_place and event.kind in _WRITES
     if writes:
         args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
@@ -53,12 +59,12 @@ def _moved(op: LabelledOp, results: list[Tensor], data: list[Tensor]) -> list[La
     kinds.family(
         "permute transpose t T mT H mH movedim flip roll rot90 pixel_shuffle pixel_unshuffle channel_shuffle repeat "
         "tile repeat_interleave narrow select diagonal diag diag_embed masked_select take atleast_?d "
-        "pack_padded_sequence"
+        "pack_padded_sequence pad_packed_sequence"
     ),
 )
 def _rearrangement(op: LabelledOp, results: list[Tensor]) -> list[Labellings]:
     found = _moved(op, results, [op.first])
-    return [found[0], []] if op.event.kind == "pack_padded_sequence" else found
+    return [found[0], []] if op.event.kind in ("pack_padded_sequence", "pad_packed_sequence") else found
 
 
 @rule(["unfold"])
@@ -95,11 +101,20 @@ def _selection(op: LabelledOp, results: list[Tensor]) -> list[Labellings]:
     if op.of(op.first):
         return _moved(op, results, [op.first])
     # A table that belongs to nobody is looked up, so its rows go to the samples that ask for them.
-    index = op.event.inputs[-1]
-    is_by_rows = op.event.kind == "index" and op.event.args[1] is index and index.dtype is not torch.bool
-    if is_by_rows or op.event.kind in ("gather", "take_along_dim"):
-        return [[padded(labels, results[0].dim()) for labels in op.of(index)]]
-    return [[]]
+    event, dims = op.event, results[0].dim()
+    given = [labels for index in event.inputs[1:] for labels in op.of(index)]
+    if event.kind in ("gather", "take_along_dim"):
+        return [[padded(labels, dims) for labels in given]]
+    if event.kind == "index_select":
+        return [[padded(labels, dims).movedim(0, event.argument(1, "dim")) for labels in given]]
+    keys = list(event.args[1]) if isinstance(event.args[1], tuple) else [event.args[1]]
+    while isinstance(keys[-1], slice | EllipsisType):
+        keys.pop()
+    indices = list(itertools.dropwhile(lambda key: isinstance(key, slice), keys))
+    if not all(isinstance(key, Tensor) and key.dtype is not torch.bool for key in indices):
+        return [[]]
+    index_dims = len(keys) - len(indices) + max(index.dim() for index in indices)
+    return [op.merge(padded(algebra.aligned(labels, index_dims), dims) for labels in given)]
 
 
 @rule(kinds.JOINS, ["pad_sequence"])
