@@ -221,6 +221,10 @@ SLOW = {
         lambda: Net(lambda m, x: rnn.pad_packed_sequence(m.rnn(x)[0], True, 2.0)[0] * m.w, rnn=nn.GRU(D, D), w=weight(D)),
         lambda: [rnn.pack_padded_sequence(*SEQUENCES(), [2, 4, 1, 3], True, enforce_sorted=False)],
     ),
+    "as many positions as samples": (
+        lambda: Net(lambda m, x, places: m.last(m.at(places) + x), at=nn.Embedding(T, D), last=linear()),
+        lambda: [*SEQUENCES(), torch.arange(T)],
+    ),
     "checkpoint": (
         lambda: Net(
             lambda m, x: checkpoint(m.block, m.first(x), use_reentrant=False),
@@ -350,6 +354,16 @@ def test_a_loss_of_several_batches_says_what_a_sample_is(calls):
 def test_samples_are_followed_into_a_forced_graph(first, inputs):
     model = nn.Sequential(first.requires_grad_(False), linear()).double()
     assert not took_extra_passes(check(model, lambda model: losses(model, inputs), force_grad=True))
+
+
+@pytest.mark.parametrize("hooked", ["weight", "penalty"])
+def test_a_hook_between_the_samples_and_a_weight_counts(hooked):
+    def parts(model):
+        tensors = {"weight": model.w.tanh(), "penalty": model.w.square().sum()}
+        tensors[hooked].register_hook(lambda gradient: 3 * gradient)
+        return [*(model(*SEQUENCES()) @ tensors["weight"]).square().mean((1, 2)), tensors["penalty"]]
+
+    check_split(Net(lambda m, x: x, w=weight(D, D)).double(), lambda m: sum(parts(m)), parts, "samples")
 
 
 def test_a_residual_of_derivatives():

@@ -240,6 +240,15 @@ def test_a_nan_names_its_micro_batch_and_sample(tmp_path, spoil, middle):
     assert "micro-batch 1 of 3 (the first is 0). It is in sample 7 of 16." in flat(only(run, "nonfinite").message)
 
 
+def test_a_nan_in_a_model_that_takes_time_first_names_no_sample_for_certain(tmp_path):
+    model, x = nn.GRU(2, 2), torch.ones(3, 4, 2)
+    x[1, 2] = math.nan
+    with gradtap.watch(model, tmp_path):
+        model(x)[0].sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert "if the samples lie along batch_dim=0" in flat(only(gradtap.load(tmp_path), "nonfinite").message)
+
+
 @pytest.mark.skipif(not READS_RAW, reason="this PyTorch shows a saved tensor only by unpacking it")
 def test_the_saved_batch_has_the_targets(tmp_path):
     _, given = spoiled_run(tmp_path, lambda x, y: y[5].fill_(3000))

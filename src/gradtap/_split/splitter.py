@@ -184,7 +184,7 @@ class _PassSplit:
         if graph.batches > 1:
             self.record.note = f"The loss comes from {graph.batches} batches, and a sample is the same row of each. "
         in_pass = InPass(graph, self._names)
-        obstacle = in_pass.obstacle()
+        obstacle = in_pass.obstacle() or self._hook_outside_samples(graph)
         if not obstacle:
             in_pass.attach(self.backward, self._tally, self.guard)
             return
@@ -195,6 +195,12 @@ class _PassSplit:
             )
         self.record.note += f"Each sample took a backward of its own, since {obstacle}."
         self._plan_extra_passes(functools.partial(self._by_samples, graph))
+
+    def _hook_outside_samples(self, graph: samples.SampleGraph) -> str:
+        """The fast way runs the nodes before a weight by itself, and so without their hooks."""
+        producers = self.backward.wiring.producers
+        nodes = (node for slot, (node, _) in producers.items() if slot.hooked and _torch.leaf_of(node) is None)
+        return "a value that belongs to no sample has a hook" * any(node not in graph.labels for node in nodes)
 
     def _plan_extra_passes(self, run: Callable[[Subgraph], None]) -> None:
         self._hooks = HookGains(self.backward)

@@ -211,8 +211,10 @@ class SampleTracker(Observer):
 
     def _follow(self, op: LabelledOp, results: list[Tensor]) -> list[rules.Labellings]:
         event, learning = op.event, op.learning
-        if any(map(op.of, learning)):  # a mask or a target does not say whose a gradient is
-            op.owners = {id(tensor): op.owners[id(tensor)] for tensor in learning if id(tensor) in op.owners}
+        if sizes := [tensor.numel() for tensor in learning if op.of(tensor)]:
+            # A mask or a target does not say whose a gradient is. Data does, where positions are spread over it.
+            data = [tensor for tensor in event.inputs if event.kind == "add" and tensor.numel() > max(sizes)]
+            op.owners = {id(tensor): op.owners[id(tensor)] for tensor in (*learning, *data) if id(tensor) in op.owners}
         found = rules.follow(op, results)
         shared = [tensor for tensor in learning if not op.of(tensor)]
         takes_pooled = any(id(tensor) in op.owners for tensor in shared)
