@@ -218,7 +218,9 @@ SLOW = {
     "op with no rule": (around(lambda h: torch.fft.fft(h).abs()), SEQUENCES),
     "packed": (lambda: Net(packed, first=linear(), lstm=nn.LSTM(D, D, batch_first=True)), SEQUENCES),
     "packed before the model": (
-        lambda: Net(lambda m, x: rnn.pad_packed_sequence(m.rnn(x)[0], True, 2.0)[0] * m.w, rnn=nn.GRU(D, D), w=weight(D)),
+        lambda: Net(
+            lambda m, x: rnn.pad_packed_sequence(m.rnn(x)[0], True, 2.0)[0] * m.w, rnn=nn.GRU(D, D), w=weight(D)
+        ),
         lambda: [rnn.pack_padded_sequence(*SEQUENCES(), [2, 4, 1, 3], True, enforce_sorted=False)],
     ),
     "as many positions as samples": (
