@@ -243,7 +243,7 @@ def test_each_pass_has_its_own_graph_and_a_saved_trace_keeps_it(tmp_path, invoke
 
 
 def test_a_trace_or_run_without_it_says_so(invoke):
-    old = next((ROOT / "tests" / "samples").rglob("*trace*.json"))
+    old = ROOT / "tests" / "samples" / "trace-v1.json"
     assert "no record of memory" in invoke("report", old, "--memory", status=2).err
 
 

@@ -240,12 +240,30 @@ def test_a_nan_names_its_micro_batch_and_sample(tmp_path, spoil, middle):
     assert "micro-batch 1 of 3 (the first is 0). It is in sample 7 of 16." in flat(only(run, "nonfinite").message)
 
 
+@pytest.mark.parametrize("replay", ["safe", "never"])
+def test_a_nan_in_a_traced_first_step_names_its_micro_batch(tmp_path, replay):
+    model, batches = nn.Linear(2, 2), torch.ones(2, 4, 2)
+    batches[1, 3] = math.nan
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with gradtap.watch(model, tmp_path, replay=replay):
+        for x in batches:
+            model(x).sum().backward()
+        optimizer.step()
+    finding = only(gradtap.load(tmp_path), "nonfinite")
+    message = flat(finding.message)
+    assert finding.step == 0
+    assert "It came in with the data" in message
+    assert message.count("micro-batch 1 of 2") == 1
+    assert message.count("sample 3 of 4") == (replay == "safe")
+
+
 def test_a_nan_in_a_model_that_takes_time_first_names_no_sample_for_certain(tmp_path):
     model, x = nn.GRU(2, 2), torch.ones(3, 4, 2)
     x[1, 2] = math.nan
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with gradtap.watch(model, tmp_path):
         model(x)[0].sum().backward()
-        torch.optim.SGD(model.parameters(), 0.1).step()
+        optimizer.step()
     assert "if the samples lie along batch_dim=0" in flat(only(gradtap.load(tmp_path), "nonfinite").message)
 
 

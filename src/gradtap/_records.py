@@ -296,6 +296,7 @@ class FindingRecord(Struct, omit_defaults=True):
     backward: int | None = None
     step: int | None = None
     saved: list[str] = []  # files in a run's folder
+    origin: str = ""  # the part of `cause` that names the micro-batch and the samples
     in_module: bool = False  # "loss" is then a module's name, and does not stand for the code outside the model
     # Where its evidence lies, as far as that is known.
     op: int | None = None  # at `site`, in the trace that found it

@@ -91,11 +91,13 @@ def without_repeats(findings: list[FindingRecord]) -> list[FindingRecord]:
 
 
 def _is_folded_into(traced: FindingRecord, finding: FindingRecord) -> bool:
-    """The trace knows the line. An alarm has the saved batch, and the sampled steps know whether a thing has passed."""
+    """The trace knows the line. An alarm knows the batch, and the sampled steps know whether a thing has passed."""
     # Under a scaler the alarm comes a few steps late, and with no replay it has no line.
     is_late_alarm = finding.site is None and 0 <= _time(finding) - _time(traced) <= SUSPECT_SKIPS
     if finding.kind == "nonfinite" and (finding.step == traced.step or finding.site == traced.site or is_late_alarm):
         traced.saved = traced.saved or finding.saved
+        if finding.origin and not traced.origin and (finding.step, finding.rank) == (traced.step, traced.rank):
+            traced.origin, traced.cause = finding.origin, f"{traced.cause} {finding.origin}"
         return True
     if finding.kind not in DEPTH_KINDS or _time(finding) > _time(traced):
         return False

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradtap import _torch
+from gradtap._capture import forcing
 from gradtap._capture.backward import Backward
 from gradtap._split import products
 from gradtap._split.extra_passes import Flow, Subgraph, in_order, send
@@ -72,7 +73,8 @@ class InPass:
     def obstacle(self) -> str:
         """Why the samples need a pass each. It is empty if they don't."""
         graph = self._graph
-        for function in filter(None, map(_torch.function_of, graph.nodes)):
+        unforced = (node for node in graph.nodes if forcing.original_of(node) is None)
+        for function in filter(None, map(_torch.function_of, unforced)):
             if _torch.is_checkpoint(function):
                 return "a checkpoint hides a part of the graph"
             return (

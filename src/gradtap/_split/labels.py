@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 NOBODY, SEVERAL = 0, -1
 DTYPE = torch.int32
@@ -45,12 +44,12 @@ def along(axis: int, shape: Sequence[int]) -> Owners:
     return Owners((labels,), frozenset({shape[axis]}))
 
 
-def packed(sequences: PackedSequence) -> Owners:
-    """For their data, whose rows go through the sequences that are still running, once for each time step."""
-    counts, order = sequences.batch_sizes.tolist(), sequences.sorted_indices
+def packed(data: Tensor, batch_sizes: Tensor, order: Tensor | None) -> Owners:
+    """For a `PackedSequence`, whose rows go through the sequences that are still running, once for each time step."""
+    counts = batch_sizes.tolist()
     numbers = torch.arange(counts[0], device="cpu") if order is None else order.cpu()
     labels = torch.cat([numbers[:count] for count in counts]).to(DTYPE) + 1
-    return Owners((labels.view(-1, *[1] * (sequences.data.dim() - 1)),), frozenset({counts[0]}))
+    return Owners((labels.view(-1, *[1] * (data.dim() - 1)),), frozenset({counts[0]}))
 
 
 def names_a_sample(labels: Tensor) -> bool:

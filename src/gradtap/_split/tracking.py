@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from gradtap import _torch
 from gradtap._calls import entries
@@ -74,8 +73,8 @@ class SampleTracker(Observer):
         record = self._context.record.calls[call.index]
         if record.parent is not None or record.kind != "module" or scope.function is not None:
             return
-        tensors = [t for t in entries.tensors(arguments).values() if not isinstance(t, nn.Parameter)]
-        if not tensors or self._owners(tensors[0]) is not None:  # as when a loss is a module
+        tensors = {key: t for key, t in entries.tensors(arguments).items() if not isinstance(t, nn.Parameter)}
+        if not tensors or self._owners(next(iter(tensors.values()))) is not None:  # as when a loss is a module
             return
         self._label(record.type, arguments, tensors)
         self._numbered = call
@@ -92,20 +91,21 @@ class SampleTracker(Observer):
         if not (backward.is_nested or backward.request.create_graph) and backward.request.function == "backward":
             self._known = TensorTable()
 
-    def _label(self, module: str, arguments: Mapping[str, Any], tensors: list[Tensor]) -> None:
+    def _label(self, module: str, arguments: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
         # A plain number, such as the time in an ODE's f(t, x), says nothing of the batch.
-        first, axis = next((tensor for tensor in tensors if tensor.dim()), tensors[0]), self._batch_dim
-        for given in arguments.values():
-            if isinstance(given, PackedSequence) and given.data is first:
-                self._set(first, algebra.packed(given))
-                return
+        key = next((key for key, tensor in tensors.items() if tensor.dim()), next(iter(tensors)))
+        first, axis, holder = tensors[key], self._batch_dim, key.removesuffix(".data")
+        if key != holder and f"{holder}.batch_sizes" in tensors:
+            order = tensors.get(f"{holder}.sorted_indices")
+            self._set(first, algebra.packed(first, tensors[f"{holder}.batch_sizes"], order))
+            return
         if not (rules.is_followed(first) and -first.dim() <= axis < first.dim() and first.numel()):
             self.bad_call = (
                 f"the first tensor that {module} was given has the shape {_torch.shape(first)}, so it has no "
                 f"samples along batch_dim={axis}. Pass the batch_dim that numbers them, or split by 'terms'"
             )
             return
-        for tensor in filter(rules.is_followed, tensors):
+        for tensor in filter(rules.is_followed, tensors.values()):
             has_batch = -tensor.dim() <= axis < tensor.dim() and tensor.shape[axis] == first.shape[axis]
             if has_batch and self._owners(tensor) is None:
                 self._set(tensor, algebra.along(axis, tensor.shape))
@@ -312,7 +312,7 @@ class ListTracker(SampleTracker):
 
     _has_seen_a_list = False
 
-    def _label(self, module: str, arguments: Mapping[str, Any], tensors: list[Tensor]) -> None:
+    def _label(self, module: str, arguments: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
         given = next(iter(arguments.values()))
         if isinstance(given, list | tuple) and all(isinstance(each, Tensor) for each in given):
             self._has_seen_a_list = True

@@ -127,7 +127,8 @@ class Alarms:
         if not is_news:
             return
         sample = origin.of_nonfinite(kept.forwards, [backward.split, found.split], self._replayer.split.batch_dim)
-        found.finding.cause = _joined(found.finding.cause, origin.micro_batch(outcome.pending, backward), sample)
+        found.finding.origin = _joined(origin.micro_batch(outcome.pending, backward), sample)
+        found.finding.cause = _joined(found.finding.cause, found.finding.origin)
         if step.skipped:
             found.finding.cause += f" GradScaler has skipped {track.spoiled} steps in a row, but no scale mends this."
         self._replays["nonfinite"] += 1

@@ -34,6 +34,7 @@ class Diagnosing(loop.LoopListener):
         self._recorder: Recorder | None = None
         self._has_traced = False
         self._first_step: int | None = None
+        self._undecided_passes = 0  # that ran before an optimizer showed itself, and were each counted as a step
         self._written: set[object] = set()
         self._listening = contextlib.ExitStack()
         self._thread = None if from_start else loop.LoopThread()
@@ -84,6 +85,8 @@ class Diagnosing(loop.LoopListener):
         recorder, training = self._recorder, self._training
         if recorder is None:
             return
+        if self._watch.is_undecided():
+            self._undecided_passes = len(recorder.record.passes)
         is_long = training.passes >= _MOST_PASSES or len(recorder.record.ops) > _MOST_OPS
         # With no optimizer, a pass comes before the update that belongs to it.
         has_no_optimizer = not (training.optimizers or _torch.any_optimizer_was_made())
@@ -130,7 +133,8 @@ class Diagnosing(loop.LoopListener):
                 self._write(copy.copy(finding))
 
     def _write(self, finding: FindingRecord) -> None:
-        if finding.step is None:
+        was_undecided = finding.backward is not None and finding.backward < self._undecided_passes
+        if finding.step is None or (was_undecided and self._watch.tracks.any_optimizer):
             finding.step = self._watch.step_number() if self._first_step is None else self._first_step
         # The alarms log a NaN by themselves, and the command prints all findings at its end.
         if finding.severity == "error" and finding.kind != "nonfinite" and not self._from_start:

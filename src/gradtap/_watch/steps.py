@@ -146,7 +146,7 @@ class Steps(Follower):
             self._step = self._clock()
             return Pending(self._step % self._every == 0, self._step)
         self._step = self.tracks.next_step(self.tracks.latest() or self.tracks.by_hand)
-        return Pending(self._is_undecided() or self.tracks.is_due(self._every))
+        return Pending(self.is_undecided() or self.tracks.is_due(self._every))
 
     def usual_norm(self) -> float:
         return self.tracks.usual_norm()
@@ -161,7 +161,8 @@ class Steps(Follower):
 
     # With no optimizer
 
-    def _is_undecided(self) -> bool:
+    def is_undecided(self) -> bool:
+        """Whether an optimizer may still claim the passes so far as its first step."""
         is_open = self._unclaimed is not None and self._clock is None
         return is_open and not self.tracks.any_optimizer and _torch.any_optimizer_was_made()
 
@@ -176,7 +177,7 @@ class Steps(Follower):
         self.diagnosing.follow_this_thread()
         if self.tracks.any_optimizer or self._clock is not None:
             self._unclaimed = None
-        elif not self._is_undecided():
+        elif not self.is_undecided():
             self._unclaimed = None
             self._finish(self._take_step(self.tracks.by_hand, None, self.pending))
         elif self._unclaimed is not None:
