@@ -240,6 +240,32 @@ def test_a_nan_names_its_micro_batch_and_sample(tmp_path, spoil, middle):
     assert "micro-batch 1 of 3 (the first is 0). It is in sample 7 of 16." in flat(only(run, "nonfinite").message)
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.classes, self.size, self.log_weights = nn.Linear(4, 30), nn.Linear(4, 1), nn.Parameter(torch.zeros(2))
+
+    def forward(self, x):
+        return self.classes(x), self.size(x).squeeze(1)
+
+
+def test_a_bad_target_of_one_of_two_heads_is_blamed_on_the_loss(tmp_path):
+    model = TwoHeads()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+    with gradtap.watch(model, tmp_path):
+        for step in range(12):
+            x, y = torch.randn(16, 4), torch.randn(16)
+            y[6] += 4000 * (step == 10)
+            logits, size = model(x)
+            losses = torch.stack([100 * F.cross_entropy(logits, x.argmax(1)), 10 * F.mse_loss(size, y)])
+            optimizer.zero_grad()
+            (losses * model.log_weights.exp()).sum().backward()
+            optimizer.step()
+    spike = only(gradtap.load(tmp_path), "spike")
+    assert spike.where == "loss"
+    assert "Row 6 of the output" in flat(spike.message)
+
+
 @pytest.mark.parametrize("replay", ["safe", "never"])
 def test_a_nan_in_a_traced_first_step_names_its_micro_batch(tmp_path, replay):
     model, batches = nn.Linear(2, 2), torch.ones(2, 4, 2)

@@ -91,12 +91,14 @@ def blame(spike: Spike, replayer: Replayer | None) -> Blame:
 
 
 def _typical_entries(line: SampleLine | None) -> Usual:
-    """The root mean square of the first row of each name and kind."""
-    usual: Usual = {}
+    """The root mean square, as a replay takes it: of a module's first output, and over all gradients of a side."""
+    sums: dict[tuple[str, str], tuple[float, int]] = {}
     if line is not None:
         for name, kind, norm, numel in zip(line.name, line.kind, line.norm, line.numel, strict=True):
-            usual.setdefault((name, kind), (norm or 0.0) / math.sqrt(numel))
-    return usual
+            norm_so_far, count = sums.get((name, kind), (0.0, 0))
+            if not (count and kind == "activation"):
+                sums[name, kind] = (math.hypot(norm_so_far, norm or 0.0), count + numel)
+    return {key: norm / math.sqrt(count) for key, (norm, count) in sums.items()}
 
 
 # What is known with no replay
@@ -217,13 +219,18 @@ def _in_backward_order(record: TraceRecord) -> list[tuple[int, Side]]:
 
 def _first_grown(record: TraceRecord, usual: Usual, limit: float) -> _Growth | None:
     """The call inside which the gradient first outgrows its usual size."""
+    growths = []
     for call, side in _in_backward_order(record):
         parts = gradients.measured(record.passes[0], call, side)
-        was = usual.get((record.calls[call].name, side))
-        if parts and was and (size := concatenate(parts).rms) > limit * was:
+        if parts and (was := usual.get((record.calls[call].name, side))):
             grown_in = call if side == "grad_input" else record.calls[call].parent
-            return _Growth(grown_in, size / was)
-    return None
+            growths.append(_Growth(grown_in, concatenate(parts).rms / was))
+    largest = max((growth.factor for growth in growths), default=0.0)
+    if not largest > limit:
+        return None
+    # The whole may have jumped much further than any layer, as through a learned weight of the loss.
+    bound = min(limit, max(jumps.UNUSUAL, math.sqrt(largest)))
+    return next(growth for growth in growths if growth.factor > bound)
 
 
 def _steepest(record: TraceRecord, call: int) -> _Culprit | None:
