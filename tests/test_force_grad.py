@@ -60,6 +60,27 @@ def test_a_frozen_language_model():
     assert t.findings == []
 
 
+class AsksForAGraph(nn.Linear):
+    """As wav2vec 2.0 does."""
+
+    def forward(self, x):
+        x = x[:, None]
+        x.requires_grad = True
+        return super().forward(x).softmax(0)
+
+
+def test_a_forward_may_set_the_flag_of_its_input():
+    model, x = AsksForAGraph(4, 4), torch.randn(3, 4)
+    assert_close(gradients(frozen(model), x, force_grad=True), gradients(model, x))
+
+
+def test_the_probes_give_such_a_forward_a_graph_too():
+    model = AsksForAGraph(4, 4)
+    with gradtap.trace(model, verify=True) as t:
+        model(torch.randn(3, 4)).square().sum().backward()
+    assert [finding.kind for finding in t.findings] == ["mixing"]
+
+
 def test_inputs_keep_their_flags_containers_and_writes():
     class Model(nn.Module):
         def forward(self, batch, *, same):

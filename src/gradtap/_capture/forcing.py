@@ -46,6 +46,11 @@ def original_of(node: _torch.GradFn) -> Tensor | None:
     return cast(Any, node).original if _torch.function_of(node) is _Forced else None
 
 
+def asks_for_a_graph_again(kind: str, args: _torch.Args) -> bool:
+    """`x.requires_grad = True` in a forward. It is legal on plain data, and raises once that has been given a graph."""
+    return kind == "set_requires_grad" and args[1] is True and args[0].grad_fn is not None
+
+
 def is_frozen_lookup(event: OpEvent, result: object) -> bool:
     """Whether an op of `LOOKUPS` has taken rows of a frozen table: by `F.embedding`, or as in `self.table[ids]`."""
     with _torch.unseen():

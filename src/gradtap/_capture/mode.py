@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradtap import _torch
 from gradtap._calls import loop
-from gradtap._capture import calls, opening
+from gradtap._capture import calls, forcing, opening
 from gradtap._capture.alterations import Alterations
 from gradtap._capture.context import Context
 from gradtap._capture.graph import OpenCall, Scope
@@ -47,6 +47,8 @@ class CaptureMode(TorchFunctionMode):
         if not torch.is_grad_enabled() and loop.in_update():  # an optimizer's own ops are many, and tell nothing
             return func(*args, **kwargs)
         context, spelled = self._context, spellings.spelling(func)
+        if self.alterations and self.alterations.force_grad and forcing.asks_for_a_graph_again(spelled.kind, args):
+            return None
         if context.op_kinds is not None and self._graph_tells_all(spelled.kind, args, kwargs):
             return self._run_lightly(func, args, kwargs)
         if spelled.kind not in kinds.VALUE_ATTRIBUTES if spelled.attribute else spelled.kind in kinds.QUERIES:

@@ -87,7 +87,8 @@ class Probes(Observer):
             except CannotProbe as reason:
                 self._give_up("mixing and lookahead", kept, str(reason))
             except Exception as error:  # the model's own code, in conditions that it has not met
-                self._give_up("mixing and lookahead", kept, f"running it again raised {describe(error).rstrip('.')}")
+                why = f"running it again, with its hooks off, raised {describe(error).rstrip('.')}"
+                self._give_up("mixing and lookahead", kept, why)
         return self._found
 
     def _probe(self, kept: KeptCall) -> None:

@@ -20,6 +20,7 @@ from gradtap import _torch
 from gradtap._calls import entries, feeds, source, state
 from gradtap._calls.feeds import Args, Kwargs
 from gradtap._calls.session import muted
+from gradtap._capture import forcing
 from gradtap._ops import kinds, spellings
 from gradtap._ops.event import flatten
 from gradtap._records import Site
@@ -98,6 +99,8 @@ class Probe(TorchFunctionMode):
         kwargs, spelled = kwargs or {}, spellings.spelling(func)
         if spelled.kind == "register_hook":  # it would tell the user of a backward that is not theirs
             return RemovableHandle(collections.OrderedDict())
+        if forcing.asks_for_a_graph_again(spelled.kind, args):
+            return None
         if spelled.kind in kinds.QUERIES or (spelled.attribute and spelled.kind not in kinds.VALUE_ATTRIBUTES):
             return func(*args, **kwargs)
         if not spelled.in_place and torch.is_grad_enabled():
