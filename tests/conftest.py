@@ -38,6 +38,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def started_engine():
+    """Started after a compile, a CUDA build's engine counts a fake device, and then no forked replay can run."""
+    torch.ones((), requires_grad=True).backward()
+
+
 def is_wrapped(method):
     """Dynamo puts wrappers of its own on some of the same methods."""
     return method.__code__.co_filename == wrappers.__file__

@@ -28,7 +28,7 @@ def check(label, source, folder, compiler="cc"):
     for requirement in (TORCH, source):
         subprocess.run([scripts / "pip", "install", "-q", requirement], env=os.environ | {"CC": compiler}, check=True)
     shown = subprocess.check_output([scripts / "gradtap", "demo"], cwd=folder, text=True)
-    if "error: nonfinite" not in shown:
+    if "error: loss" not in shown:
         sys.exit(f"From {label}, the demo did not find its planted fault:\n{shown}")
     expected = [TORCH.partition("==")[2], str(bool(shutil.which(compiler)))]
     subprocess.run([scripts / "python", "-c", CHECK, *expected], cwd=folder, check=True)

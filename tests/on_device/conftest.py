@@ -21,3 +21,8 @@ def sim(request):
     if has_other_tests or request.config.pluginmanager.has_plugin("simdevice.device_thread"):
         pytest.fail("Run tests/on_device with no other tests, and without the device_thread plugin.", pytrace=False)
     return importlib.import_module("simdevice.device")
+
+
+@pytest.fixture(scope="session")
+def started_engine(sim):
+    """Here it must not start before the devices are there."""

@@ -6,6 +6,7 @@ A wrapper is given the original function and then its arguments. It passes the c
 import contextlib
 import functools
 import gc
+import inspect
 import threading
 import types
 import weakref
@@ -136,21 +137,26 @@ def _wrap_in_place(function: Any, wrapper: Wrapper) -> None:
     """The function keeps its identity, so a reference taken earlier, as by `partial(scaler.scale)`, is wrapped too."""
     while getattr(function, "__closure__", None) and hasattr(function, "__wrapped__"):  # another library's decorator
         function = function.__wrapped__
-    if not isinstance(function, types.FunctionType) or function.__code__ is _through.__code__:
+    through = _through_generator if inspect.isgeneratorfunction(function) else _through  # Python wants the same kind
+    if not isinstance(function, types.FunctionType) or function.__code__ is through.__code__:
         return
     if function.__closure__:  # it uses `super()`, and so reaches a wrapped one
         return
     original = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
-    never_compile_alone(_through)
+    never_compile_alone(through)
     function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_wrapper": wrapper, "_original": original}
-    function.__code__ = _through.__code__
+    function.__code__ = through.__code__
     vars(function)["__wrapped__"] = original
 
 
 def _through(*args: Any, _wrapper: Wrapper, _original: Callable[..., Any], **kwargs: Any) -> Any:
     # This code runs with the wrapped function's globals, so it can name nothing but its arguments.
     return _wrapper(_original, *args, **kwargs)
+
+
+def _through_generator(*args: Any, _wrapper: Wrapper, _original: Callable[..., Any], **kwargs: Any) -> Any:
+    yield from _wrapper(_original, *args, **kwargs)
 
 
 _is_eager = threading.Event()
