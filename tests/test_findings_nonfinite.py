@@ -158,3 +158,15 @@ def test_a_norm_of_huge_values_overflows_and_does_not_divide_by_zero():
     with gradtap.trace(model) as t:
         model(1e30 * torch.randn(2, 4)).sum().backward()
     assert "the sum of their squares overflowed" in t.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("op", "size", "sent_back", "advice"),
+    [(torch.square, 1e15, 1e25, "what made them so large"), (torch.reciprocal, 1e-25, 1, "away from zero")],
+)
+def test_an_overflow_is_blamed_on_the_gradient_only_if_it_came_in_huge(op, size, sent_back, advice):
+    model = nn.Linear(4, 4, bias=False)
+    with gradtap.trace(model) as t:
+        op(model(size * torch.randn(2, 4))).backward(torch.full((2, 4), float(sent_back)))
+    assert "It overflowed" in t.findings[0].message
+    assert advice in flat(t)

@@ -18,6 +18,7 @@ from gradtap._words import count, number, share
 
 _SQUARING = kinds.NORMALISATIONS | {"normalize", "std", "var"}
 _TOO_LARGE_TO_SQUARE = 1e17  # for a sum of many, in float32
+_ALREADY_LARGE = "Find what made them so large: an earlier spike, or a learning rate that is too high."
 _LOW_PRECISION = "Compute this step in float32 or bfloat16, or scale its operands down."
 _BRANCH = (
     "Make the input safe before the op too, not only its result: safe = torch.where(mask, x, 1), then "
@@ -79,10 +80,7 @@ def _reason_in_forward(birth: Birth) -> _Reason:
         return singular
     largest = number(birth.facts["largest"])
     if birth.kind in _SQUARING and birth.facts["largest"] > _TOO_LARGE_TO_SQUARE:
-        return _Reason(
-            f"Its operands reach {largest}, so the sum of their squares overflowed.",
-            "Find what made them so large: an earlier spike, or a learning rate that is too high.",
-        )
+        return _Reason(f"Its operands reach {largest}, so the sum of their squares overflowed.", _ALREADY_LARGE)
     if birth.nans and birth.kind in hazards.OTHER_CAUSES:
         return _Reason(*hazards.OTHER_CAUSES[birth.kind])
     if birth.infs:
@@ -96,10 +94,9 @@ def _reason_in_backward(op: OpRecord, what: str, received: list[Stats], sent: St
     if what == "NaN" and op.kind in hazards.OTHER_CAUSES:
         return _Reason(*hazards.OTHER_CAUSES[op.kind])
     if what == "inf" and op.kind != "Function":
-        peak = number(max((stats.absmax for stats in received), default=0))
-        return _overflow(
-            f"it received entries up to {peak}", sent.dtype, "Keep its operands away from zero, or smaller."
-        )
+        peak = max((stats.absmax for stats in received), default=0)
+        mend = _ALREADY_LARGE if peak > _TOO_LARGE_TO_SQUARE else "Keep its operands away from zero, or smaller."
+        return _overflow(f"it received entries up to {number(peak)}", sent.dtype, mend)
     return None
 
 
