@@ -193,7 +193,8 @@ def test_an_optimizer_that_never_steps_is_named_as_the_reason(run):
 
 def test_an_exit_after_the_last_step_is_no_failure_in_a_step(run):
     result = run(TRAIN + "sys.exit('bye')")
-    assert (result.returncode, result.stderr.split()[-1]) == (1, "bye")
+    assert result.returncode == 1
+    assert "bye" in result.stderr.splitlines()
     assert "failed in step" not in result.stderr
 
 
