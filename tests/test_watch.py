@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import math
 import pickle
 import re
@@ -357,12 +358,13 @@ def test_memory_does_not_grow_with_the_steps(tmp_path, every):
     with gradtap.watch(model, tmp_path, every=every):
         train(model, 260, optimizer)  # from here on each step's number is an object, which the histories keep
         tracemalloc.start()
-        for steps in (140, 80, 80):  # the first round fills the histories
+        for steps in (140, 80, 80, 80, 80):  # the first round fills the histories
             train(model, steps, optimizer, lambda model, step: (model(torch.ones(1, 4)), loss_of(model, step))[1])
             gc.collect(), sys._clear_type_cache()
             sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    assert min(sizes[1] - sizes[0], sizes[2] - sizes[1]) < 10_000  # a leak shows in both, and a new cache in one
+    # A leak shows in every round, and Python's own new caches in some.
+    assert min(after - before for before, after in itertools.pairwise(sizes)) < 10_000
     assert math.isfinite(rows_of(gradtap.load(tmp_path), "loss", step=559)[0]["mean"])
 
 
