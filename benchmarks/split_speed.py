@@ -72,4 +72,4 @@ def main(rounds):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 21)
+    main(int(sys.argv[1]) if sys.argv[1:] else 45)
