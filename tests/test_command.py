@@ -192,9 +192,8 @@ def test_an_optimizer_that_never_steps_is_named_as_the_reason(run):
 
 
 def test_an_exit_after_the_last_step_is_no_failure_in_a_step(run):
-    result = run(TRAIN + "sys.exit('bye')")
-    assert result.returncode == 1
-    assert "bye" in result.stderr.splitlines()
+    result = run(TRAIN + "sys.exit('bye')", start=python)  # in a fork, Triton reports frozen objects as leaks at exit
+    assert (result.returncode, result.stderr.split()[-1]) == (1, "bye")
     assert "failed in step" not in result.stderr
 
 

@@ -365,7 +365,7 @@ def test_memory_does_not_grow_with_the_steps(tmp_path, every):
         tracemalloc.stop()
     # A leak shows in every round, and Python's own new caches in some.
     assert min(after - before for before, after in itertools.pairwise(sizes)) < 10_000
-    assert math.isfinite(rows_of(gradtap.load(tmp_path), "loss", step=559)[0]["mean"])
+    assert math.isfinite(rows_of(gradtap.load(tmp_path), "loss", step=719)[0]["mean"])
 
 
 @pytest.mark.parametrize(
